@@ -1,0 +1,1 @@
+"""Benchmarks and the baselines that they compare with."""
