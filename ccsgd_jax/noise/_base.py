@@ -3,11 +3,12 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 
 class Unit(abc.ABC):
@@ -63,7 +64,19 @@ class Component:
 
 
 class Law(abc.ABC):
-    """The law of the error on one array of inputs. Every law is a pytree."""
+    """The law of the error on one array of inputs. Every law is a pytree.
+
+    `law + law` is the law of the sum of two independent errors, and `scale * law` that of the
+    error times `scale`.
+    """
+
+    # The attributes that are the pytree's children, and those that are its hashable remainder.
+    _children: ClassVar[tuple[str, ...]] = ()
+    _static: ClassVar[tuple[str, ...]] = ()
+
+    # NumPy and pandas then leave `scale * law` to `__rmul__`.
+    __array_ufunc__ = None
+    __pandas_priority__ = 5000
 
     @abc.abstractmethod
     def components(self, inputs: jax.Array) -> list[Component]:
@@ -75,3 +88,40 @@ class Law(abc.ABC):
     def observed(self, inputs: jax.Array) -> jax.Array:
         """What the loss sees."""
         return inputs
+
+    @property
+    def reads_replicates(self) -> bool:
+        """Whether `observed` averages readings, instead of returning the inputs."""
+        return False
+
+    def __add__(self, other: "Law") -> "Law":
+        from ccsgd_jax.noise._algebra import Sum
+
+        return Sum(self, other)
+
+    def __radd__(self, other: Any) -> "Law":
+        return self if isinstance(other, int) and other == 0 else self + other  # sum() starts at 0
+
+    def __mul__(self, scale: ArrayLike) -> "Law":
+        from ccsgd_jax.noise._algebra import Scaled
+
+        return Scaled(scale, self)
+
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(self, name)!r}" for name in self._children + self._static)
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in self._children]
+        return children, tuple(getattr(self, name) for name in self._static)
+
+    @classmethod
+    def _unflatten(cls, static: Any, children: Iterable[Any]) -> Self:
+        law = object.__new__(cls)  # JAX passes placeholders, which `__init__` would refuse.
+        vars(law).update(zip(cls._static + cls._children, (*static, *children), strict=True))
+        return law

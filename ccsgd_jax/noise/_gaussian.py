@@ -1,0 +1,106 @@
+"""Gaussian noise, which is its own partner."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from ccsgd_jax.noise._base import Component, Law, Unit
+from ccsgd_jax.noise._covariance import factor_covariance
+from ccsgd_jax.noise._scales import (
+    Array,
+    Independent,
+    as_real,
+    as_scale,
+    check_matrix,
+    mix,
+    square_root,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Normal(Unit):
+    def moments(self, order: int) -> np.ndarray:
+        return np.array(
+            [0.0 if k % 2 else float(math.prod(range(1, k, 2))) for k in range(order + 1)]
+        )
+
+    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        return jax.random.normal(key, shape, dtype)
+
+    def partner_rule(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
+        return _hermite_rule(nodes)
+
+
+NORMAL = _Normal()
+
+
+@functools.cache
+def _hermite_rule(nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    points, weights = np.polynomial.hermite_e.hermegauss(nodes)
+    return points, weights / weights.sum()
+
+
+class Gaussian(Law):
+    """Normal error U ~ N(0, Ω). Its partner V has the same law.
+
+    Args:
+        cov: a variance, a vector of variances over the last axis, a covariance matrix (which
+            may be singular), or one such matrix for each row, of shape (n, d, d).
+        std: standard deviations of independent errors, instead of `cov`. They broadcast against
+            the inputs, so shape (n, 1) gives one to each row.
+
+    Examples:
+        >>> from ccsgd_jax import noise
+        >>> correlated = noise.Gaussian(cov=[[0.25, 0.08], [0.08, 0.25]])
+        >>> by_row = noise.Gaussian(std=[[0.1], [0.5], [0.2]])
+    """
+
+    _children = ("diagonal", "factor")
+    _static = ("matrix_shape",)
+
+    def __init__(self, cov: Any = None, *, std: Any = None) -> None:
+        if (cov is None) == (std is None):
+            raise ValueError("Give noise.Gaussian exactly one of cov= and std=.")
+        self.diagonal: Law | None = None
+        self.factor: Array | None = None
+        self.matrix_shape: tuple[int, ...] | None = None
+        if cov is not None:
+            matrix = as_real(cov, "omega")
+            variances = matrix
+            if matrix.ndim >= 2:
+                self.matrix_shape = matrix.shape[-2:]
+                if not _is_diagonal(matrix):
+                    self.factor = factor_covariance(matrix, _epsilon(cov, matrix))
+                    return
+                variances = np.diagonal(matrix, axis1=-2, axis2=-1)
+            std = square_root(as_scale(variances, "A variance in omega"))
+        self.diagonal = Independent(NORMAL, std, "std")
+
+    def components(self, inputs: jax.Array) -> list[Component]:
+        shape = jnp.shape(inputs)
+        if self.matrix_shape:
+            check_matrix(self.matrix_shape, shape)
+        if self.diagonal is not None:
+            return self.diagonal.components(inputs)
+        assert self.factor is not None
+        check_matrix(self.factor.shape, shape)
+        drawn = (*shape[:-1], self.factor.shape[-1])
+        return [mix(self.factor, Component(NORMAL, drawn, lambda draws: draws, by_row=True))]
+
+
+def _is_diagonal(matrix: Array) -> bool:
+    if isinstance(matrix, jax.core.Tracer) or matrix.shape[-1] != matrix.shape[-2]:
+        return False
+    return np.count_nonzero(matrix) == np.count_nonzero(np.diagonal(matrix, axis1=-2, axis2=-1))
+
+
+def _epsilon(given: Any, converted: Array) -> float:
+    """The precision in which the user computed a matrix."""
+    dtype = getattr(given, "dtype", converted.dtype)
+    return float(jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else converted.dtype).eps)

@@ -1,0 +1,128 @@
+"""Checking the scales of laws, and laws that are a scale times independent variables."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ccsgd_jax.noise._base import Component, Law, Unit
+
+Array = np.ndarray | jax.Array
+
+
+def as_real(value: Any, name: str) -> Array:
+    """`value` as finite float64 NumPy or, if it is traced, as floats that are finite or NaN."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    try:
+        array = jnp.asarray(value) if traced else np.asarray(value)
+        if array.dtype.kind in "cSUmM" or value is None:
+            raise TypeError(f"got {value!r}")
+        array = array.astype(jnp.result_type(array, jnp.float32) if traced else np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a real number or a rectangular array of them: {error}"
+        ) from None
+    if array.size == 0:
+        raise ValueError(f"{name} is empty. Use 0 or None for inputs without error.")
+    return require(array, abs(array) < np.inf, f"{name} must be finite, but has NaN or infinity.")
+
+
+def require(array: Array, valid: Any, message: str) -> Array:
+    """Raises unless all is `valid`. A traced array cannot, so it and its gradient become NaN."""
+    if isinstance(array, jax.core.Tracer):
+        return array * jnp.where(jnp.all(valid), 1.0, jnp.nan)
+    if not np.all(valid):
+        raise ValueError(message)
+    return array
+
+
+def as_scale(value: Any, name: str) -> Array:
+    """`as_real`, for a quantity that cannot be negative."""
+    scale = as_real(value, name)
+    return require(
+        scale, scale >= 0, f"{name} must not be negative. Use 0 where there is no error."
+    )
+
+
+def square_root(variance: Array) -> Array:
+    """The square root, with derivative 0 instead of infinity at 0."""
+    if not isinstance(variance, jax.Array):
+        return np.asarray(np.sqrt(variance))
+    zero = variance == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
+
+
+def check_broadcast(scale: tuple[int, ...], inputs: tuple[int, ...]) -> None:
+    """Raises unless the first shape broadcasts to the second."""
+    pairs = zip(reversed(scale), reversed(inputs), strict=False)
+    if len(scale) > len(inputs) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(
+            f"omega has scales of shape {scale}, which do not broadcast to inputs of shape "
+            f"{inputs}. Give one number, one for each feature (the last axis), or a law whose "
+            "scale has one row for each row of this batch, as in noise.Gaussian(std=sd[:, None])."
+        )
+
+
+def noisy_columns(scale: Array) -> tuple[int, ...] | None:
+    """The positions on the last axis that have error, or None if all may."""
+    if isinstance(scale, jax.core.Tracer):
+        return None
+    noisy = np.atleast_2d(scale).any(axis=tuple(range(max(scale.ndim - 1, 1))))
+    return None if noisy.all() else tuple(np.flatnonzero(noisy).tolist())
+
+
+def place_columns(values: jax.Array, columns: tuple[int, ...], width: int) -> jax.Array:
+    """An array of `width` columns that has `values` in `columns` and zeros in the others."""
+    source = np.full(width, len(columns))
+    source[list(columns)] = np.arange(len(columns))
+    return jnp.take(values, source, axis=-1, mode="fill", fill_value=0)
+
+
+class Independent(Law):
+    """An independent error on each entry: `scale` times a `unit` variable."""
+
+    _children = ("scale",)
+    _static = ("unit", "columns")
+
+    def __init__(self, unit: Unit, scale: Any, name: str) -> None:
+        self.unit = unit
+        self.scale = as_scale(scale, name)
+        self.columns = noisy_columns(self.scale)
+
+    def components(self, inputs: jax.Array) -> list[Component]:
+        shape = jnp.shape(inputs)
+        check_broadcast(jnp.shape(self.scale), shape)
+        if self.columns == ():
+            return []
+        columns = self.columns if len(shape) > 1 else None  # A lone axis counts rows.
+
+        def spread(variables: jax.Array) -> jax.Array:
+            if columns:
+                variables = place_columns(variables, columns, shape[-1])
+            return variables * jnp.asarray(self.scale, variables.dtype)
+
+        drawn = (*shape[:-1], len(columns)) if columns else shape
+        return [Component(self.unit, drawn, spread, by_row=len(shape) > 0)]
+
+
+def mix(matrix: Array, part: Component) -> Component:
+    """`part`, followed by a matrix of shape (..., d, k) that acts on the last axis."""
+
+    def spread(variables: jax.Array) -> jax.Array:
+        mixing = jnp.asarray(matrix, variables.dtype)
+        return jnp.einsum("...k,...dk->...d", part.spread(variables), mixing, precision="highest")
+
+    by_row = part.by_row and len(part.shape) > 1
+    return Component(part.unit, part.shape, spread, by_row, part.linear)
+
+
+def check_matrix(matrix: tuple[int, ...], inputs: tuple[int, ...]) -> None:
+    """Raises unless matrices of shape (..., d, k) have a row for each feature of the inputs."""
+    if matrix[-2:-1] != inputs[-1:]:
+        raise ValueError(
+            f"omega is a matrix for {matrix[-2]} features, but the last axis of inputs of shape "
+            f"{inputs} has another size. Give it one row for each feature; for errors that "
+            "differ by row, use noise.Gaussian(std=...)."
+        )
+    check_broadcast(matrix[:-1], inputs)
