@@ -1,0 +1,42 @@
+"""Finding one transformation's part in the state of a whole optimiser."""
+
+from typing import TypeVar
+
+import jax
+import optax
+
+State = TypeVar("State")
+
+
+def find_state(
+    state: optax.OptState, kind: type[State] | tuple[type[State], ...], missing_message: str
+) -> State:
+    """The one node of class `kind` in `state`, however deeply chains and wrappers nest it."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    found = [node for node in nodes if isinstance(node, kind)]
+    if not found:
+        raise ValueError(missing_message)
+    if len(found) > 1:
+        raise ValueError(
+            f"The optimiser's state holds {len(found)} parts of type {type(found[0]).__name__}, "
+            "so it is not clear which one is meant. Pass only the part that you want, such as "
+            "state[-1] for the last link of an optax.chain."
+        )
+    return found[0]
+
+
+def links_after(state: optax.OptState, part: optax.OptState) -> list[optax.OptState]:
+    """The states of the transformations that come after `part` in the chains that enclose it."""
+
+    def holds_part(node: optax.OptState) -> bool:
+        return any(leaf is part for leaf in jax.tree.leaves(node, is_leaf=lambda n: n is part))
+
+    later: list[optax.OptState] = []
+    while state is not part:
+        children = jax.tree.leaves(state, is_leaf=lambda node, root=state: node is not root)  # type: ignore[misc]
+        position = [holds_part(child) for child in children].index(True)
+        # A chain's state is a bare tuple; every other transformation has a class of its own.
+        if type(state) is tuple:
+            later += children[position + 1 :]
+        state = children[position]
+    return later
