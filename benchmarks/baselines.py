@@ -61,10 +61,11 @@ def simex_estimates(fits: ArrayLike) -> tuple[dict[str, np.ndarray], np.ndarray]
     }, failed
 
 
-def calibrate(inputs: jax.Array, factor: ArrayLike) -> jax.Array:
-    """Regression calibration: the best linear predictor of the clean rows from the noisy ones."""
-    root, mean = _as_matrix(factor, inputs), inputs.mean(axis=0)
-    return inputs - (inputs - mean) @ jnp.linalg.solve(jnp.cov(inputs.T), root @ root.T)
+def calibration(sample: jax.Array, factor: ArrayLike) -> Callable[[jax.Array], jax.Array]:
+    """Regression calibration: the best linear predictor of clean rows, fitted to a noisy sample."""
+    root, mean = _as_matrix(factor, sample), sample.mean(axis=0)
+    shrinkage = jnp.linalg.solve(jnp.cov(sample.T), root @ root.T)
+    return lambda inputs: inputs - (inputs - mean) @ shrinkage
 
 
 def second_order_loss(loss_fn: Callable[..., jax.Array], factor: ArrayLike) -> Callable:

@@ -58,7 +58,7 @@ def polyak_average(power: ArrayLike = 1.0) -> optax.GradientTransformation:
         average = move_towards(state.average, iterate, newest_share(total.value, power))
         return updates, AverageState(optax.safe_increment(state.steps), total, average)
 
-    return optax.GradientTransformation(_init, update)
+    return optax.GradientTransformation(start_average, update)
 
 
 def step_weighted_average(schedule: optax.ScalarOrSchedule) -> optax.GradientTransformation:
@@ -96,7 +96,7 @@ def step_weighted_average(schedule: optax.ScalarOrSchedule) -> optax.GradientTra
         average = move_towards(state.average, params, share)
         return updates, AverageState(optax.safe_increment(state.steps), total, average)
 
-    return optax.GradientTransformation(_init, update)
+    return optax.GradientTransformation(start_average, update)
 
 
 def averaged_params(state: optax.OptState) -> optax.Params:
@@ -127,7 +127,7 @@ def newest_share(t: ArrayLike, power: ArrayLike) -> jax.Array:
     return jnp.divide(power + 1, t + power)
 
 
-def _init(params: optax.Params) -> AverageState:
+def start_average(params: optax.Params) -> AverageState:
     return AverageState(jnp.zeros((), jnp.int32), start_at(0.0), start_at(params))
 
 

@@ -41,7 +41,7 @@ def move_towards(running: Running, target: optax.Params, share: ArrayLike) -> Ru
     """The mean after one more term, whose weight is `share` of the new total."""
 
     def change(value: jax.Array, remainder: jax.Array, term: jax.Array) -> jax.Array:
-        return share * (jnp.asarray(term, remainder.dtype) - value - remainder)
+        return (jnp.asarray(term, remainder.dtype) - value - remainder) * share
 
     return add(running, jax.tree.map(change, *running, target))
 
@@ -50,5 +50,5 @@ def _rounded_like(like: jax.Array, x: jax.Array) -> jax.Array:
     if x.dtype != like.dtype and jnp.issubdtype(like.dtype, jnp.floating):
         # XLA may skip a bare cast to half precision and back, and the remainder would miss it.
         info = jnp.finfo(like.dtype)
-        x = jnp.asarray(jax.lax.reduce_precision(x, info.nexp, info.nmant))
+        x = jax.lax.reduce_precision(x, info.nexp, info.nmant)
     return x.astype(like.dtype)
