@@ -1,12 +1,27 @@
 """Train on noisy inputs and get the model that clean inputs would have given."""
 
-from ccsgd_jax import losses, schedules
+from ccsgd_jax import bounds, losses, noise, rules, schedules, streaming
 from ccsgd_jax._averaging import averaged_params, polyak_average, step_weighted_average
+from ccsgd_jax._continuation import GrowthControl, NotAnalyticError
+from ccsgd_jax._corrected import corrected_loss
+from ccsgd_jax._diagnostics import diagnostics
+from ccsgd_jax._tails import HeavyTailWarning
+from ccsgd_jax._transform import complex_correction
 
 __all__ = [
+    "GrowthControl",
+    "HeavyTailWarning",
+    "NotAnalyticError",
     "averaged_params",
+    "bounds",
+    "complex_correction",
+    "corrected_loss",
+    "diagnostics",
     "losses",
+    "noise",
     "polyak_average",
+    "rules",
     "schedules",
     "step_weighted_average",
+    "streaming",
 ]

@@ -1,0 +1,49 @@
+"""From a real function to its complex continuation: trace real, evaluate in pairs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _control_flow, _custom_derivatives, _idioms, _rewrites
+from ._bottleneck import Bottleneck, narrowest
+from ._builder import Builder, Handler
+from ._compat import open_jaxpr
+from ._graph import Node, Program, constant_value
+from ._growth import GrowthControl
+from ._pairs import Mode, Pair
+from ._refusals import NotAnalyticError, locate, needs_growth_control, not_analytic
+from ._traits import Kind, Rows, Trait
+
+__all__ = [
+    "Bottleneck",
+    "GrowthControl",
+    "Kind",
+    "Mode",
+    "Node",
+    "NotAnalyticError",
+    "Pair",
+    "Program",
+    "Rows",
+    "Trait",
+    "constant_output",
+    "continuation",
+    "locate",
+    "narrowest",
+    "needs_growth_control",
+    "not_analytic",
+]
+
+_HANDLERS: dict[str, list[Handler]] = {}
+for _module in (_idioms, _rewrites, _control_flow, _custom_derivatives):
+    for _name, _handlers in _module.HANDLERS.items():
+        _HANDLERS.setdefault(_name, []).extend(_handlers)
+
+
+def continuation(jaxpr: Any, traits: Sequence[Trait | None]) -> Program:
+    """The program of a jaxpr whose inputs with a trait are noisy. It classifies as it goes."""
+    return Builder(_HANDLERS, None).program(jaxpr, traits)
+
+
+def constant_output(jaxpr: Any) -> Any:
+    """The value of a jaxpr's first output if it depends on no input and no tracer; else None."""
+    program = continuation(jaxpr, [None] * len(open_jaxpr(jaxpr)[0].invars))
+    return constant_value(program.outputs[0], program.steps)

@@ -1,0 +1,113 @@
+"""Turns a jaxpr into a `Program`, choosing a rule for each equation on the noisy path."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from ._compat import bind, open_jaxpr
+from ._graph import Node, Program, Step, constant_value
+from ._linear import PRODUCTS, linear_operands, linear_step, product_step
+from ._nonlinear import function_step
+from ._origin import Origin
+from ._refusals import not_analytic
+from ._traits import Culprit, Kind, Trait, is_paired, join
+
+# A handler returns an equation's results, or None to leave it to the next one.
+Handler = Callable[["Builder", JaxprEqn, list[Node]], list[Node] | None]
+
+
+class Builder:
+    """Collects the steps of one program. `origin` is that of the equation in hand."""
+
+    origin: Origin
+
+    def __init__(self, handlers: Mapping[str, Sequence[Handler]], outer: Origin | None) -> None:
+        self.handlers, self.outer = handlers, outer
+        self.steps: list[Step] = []
+
+    def program(self, jaxpr: Any, traits: Sequence[Trait | None]) -> Program:
+        variables = open_jaxpr(jaxpr)[0].invars
+        inputs = [Node(var.aval, trait) for var, trait in zip(variables, traits, strict=True)]
+        return Program(inputs, self._walk(jaxpr, inputs, self.outer), self.steps)
+
+    def subprogram(self, jaxpr: Any, traits: Sequence[Trait | None]) -> Program:
+        """A separate program for a body of the equation in hand."""
+        return Builder(self.handlers, self.origin).program(jaxpr, traits)
+
+    def inline(self, jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
+        """Adds a body of the equation in hand to this program."""
+        origin = self.origin
+        outputs = self._walk(jaxpr, inputs, origin)
+        self.origin = origin
+        return outputs
+
+    def trace(self, function: Callable[..., Any], *inputs: Node) -> Node:
+        """Adds a real JAX function of one result to this program."""
+        jaxpr = jax.make_jaxpr(function)(*(node.aval for node in inputs))
+        return self.inline(jaxpr, inputs)[0]
+
+    def function(self, name: str, x: Node, *, controlled: bool = True) -> Node:
+        """Adds an elementary function of a paired, real-typed node."""
+        step, trait = function_step(name, x, self.origin, controlled)
+        return self.add(step, [x.aval], [trait])[0]
+
+    def constant(self, node: Node) -> Any:
+        """The node's value if it is known now; otherwise None."""
+        return None if node.trait else constant_value(node, self.steps)
+
+    def add(self, step: Step, avals: Sequence[Any], traits: Sequence[Trait | None]) -> list[Node]:
+        step.outputs = [Node(aval, trait, step) for aval, trait in zip(avals, traits, strict=True)]
+        self.steps.append(step)
+        return step.outputs
+
+    def add_equation(self, eqn: JaxprEqn, step: Step, trait: Trait | None) -> list[Node]:
+        return self.add(step, [var.aval for var in eqn.outvars], [trait] * len(eqn.outvars))
+
+    def on_real_parts(self, eqn: JaxprEqn, inputs: list[Node], trait: Trait | None) -> list[Node]:
+        """Adds an equation as it stands."""
+        step = Step(eqn.primitive.name, inputs, lambda operands: bind(eqn, operands))
+        # Using a mesh axis counts as an effect, but is no reason to keep a step.
+        step.has_effect = any("NamedAxis" not in type(effect).__name__ for effect in eqn.effects)
+        return self.add_equation(eqn, step, trait)
+
+    def refuse(self, eqn: JaxprEqn, inputs: list[Node], name: str | None = None) -> list[Node]:
+        """Marks an equation's results, so that a loss which depends on them is refused."""
+        culprit = Culprit(name or eqn.primitive.name, self.origin)
+        trait = join([node.trait for node in inputs if node.trait])
+        trait = trait.at_least(Kind.NOT_ANALYTIC, culprit)
+        outputs = self.on_real_parts(eqn, inputs, trait)
+        if self.steps[-1].has_effect and not eqn.primitive.name.startswith("debug_"):
+            # What is written to mutable state can come back by a path that no trait follows.
+            raise not_analytic(trait)
+        return outputs
+
+    def _walk(self, closed: Any, inputs: Sequence[Node], parent: Origin | None) -> list[Node]:
+        jaxpr, constants = open_jaxpr(closed)
+        nodes = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
+            nodes[var] = Node(var.aval, value=value)
+
+        def read(var: Any) -> Node:
+            return Node(var.aval, value=var.val) if isinstance(var, Literal) else nodes[var]
+
+        for eqn in jaxpr.eqns:
+            self.origin = Origin(eqn, parent)
+            results = self._equation(eqn, [read(var) for var in eqn.invars])
+            nodes.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _equation(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        noisy = [index for index, node in enumerate(inputs) if node.trait]
+        if not noisy:
+            return self.on_real_parts(eqn, inputs, None)
+        for handler in self.handlers.get(eqn.primitive.name, ()):
+            if (results := handler(self, eqn, inputs)) is not None:
+                return results
+        if all(is_paired(inputs[index].trait) for index in noisy):
+            if (linear := linear_operands(eqn, noisy)) is not None:
+                return self.add_equation(eqn, *linear_step(eqn, inputs, linear))
+            if eqn.primitive.name in PRODUCTS:
+                return self.add_equation(eqn, *product_step(eqn, inputs))
+        return self.refuse(eqn, inputs)

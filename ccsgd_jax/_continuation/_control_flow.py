@@ -1,0 +1,182 @@
+"""Calls, loops and branches, rebuilt around the programs of their bodies."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from ._builder import Builder, Handler
+from ._compat import bind, scan_counts
+from ._graph import Node, PairRule, Program, Step
+from ._pairs import Mode, Pair, real
+from ._traits import Rows, Trait, is_paired, join
+
+Traits = list[Trait | None]
+
+# Passes over a loop's body after which a degree that still grows is taken to be unbounded.
+_PASSES = 3
+
+
+def _traits(nodes: Sequence[Node]) -> Traits:
+    return [node.trait for node in nodes]
+
+
+def _either(*options: Trait | None) -> Trait | None:
+    noisy = [trait for trait in options if trait]
+    return join(noisy, Rows.MIXED) if noisy else None
+
+
+def _conform(mode: Mode, values: Sequence[Any], traits: Traits) -> list[Any]:
+    """Gives values one structure, whichever branch or iteration made them."""
+    return [mode.pair(x) if is_paired(t) else real(x) for x, t in zip(values, traits, strict=True)]
+
+
+def add_call(
+    builder: Builder,
+    eqn: JaxprEqn,
+    inputs: list[Node],
+    pairs: PairRule,
+    traits: Traits,
+    bodies: Sequence[Program],
+    repeats: int = 1,
+) -> list[Node]:
+    """Adds an equation whose paired rule runs `bodies`."""
+    step = Step(eqn.primitive.name, inputs, functools.partial(bind, eqn), pairs)
+    step.needs_plain = any(body.needs_plain for body in bodies)
+    step.has_effect = any(inner.has_effect for body in bodies for inner in body.steps)
+    step.work = repeats * sum(body.work for body in bodies)
+    step.footprint = repeats * sum(body.footprint for body in bodies)
+    return builder.add(step, [var.aval for var in eqn.outvars], traits)
+
+
+def _settle(build: Callable[[Traits], Program], carry: Traits) -> tuple[Program, Traits]:
+    """A loop's body, and traits that hold for its carry at every iteration."""
+    passes = 0
+    while True:
+        body = build(carry)
+        grown = [_either(old, new.trait) for old, new in zip(carry, body.outputs, strict=False)]
+        if grown == carry:
+            return body, carry
+        passes += 1
+        if passes >= _PASSES:
+            grown = [
+                dataclasses.replace(new, degree=math.inf)
+                if old and new and new.degree > old.degree
+                else new
+                for old, new in zip(carry, grown, strict=True)
+            ]
+        carry = grown
+
+
+def _scan(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    constants, carried = scan_counts(eqn)
+    end, params, traits = constants + carried, eqn.params, _traits(inputs)
+
+    def sliced(trait: Trait | None) -> Trait | None:
+        if trait is None or trait.rows < 0:
+            return trait
+        return trait.with_rows(trait.rows - 1 if trait.rows else Rows.MIXED)
+
+    def build(carry: Traits) -> Program:
+        slices = map(sliced, traits[end:])
+        return builder.subprogram(params["jaxpr"], [*traits[:constants], *carry, *slices])
+
+    body, carry = _settle(build, traits[constants:end])
+    stacked = [t.with_rows(t.rows + 1) if t and t.rows >= 0 else t for t in _traits(body.outputs)]
+
+    def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
+        # Gauges are scalars, which a scan cannot slice.
+        xs, gauges = (
+            [_with_gauge(x, None) for x in operands[end:]],
+            list(map(_gauge, operands[end:])),
+        )
+
+        def iterate(state: list[Any], x: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            results = body(mode, [*operands[:constants], *state, *map(_with_gauge, x, gauges)])
+            return _conform(mode, results[:carried], carry), results[carried:]
+
+        start = _conform(mode, operands[constants:end], carry)
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        state, ys = lax.scan(iterate, start, xs, **options)
+        peaks = jax.tree.map(lambda gauge: gauge.max(initial=0), list(map(_gauge, ys)))
+        return [*state, *map(_with_gauge, ys, peaks)]
+
+    outputs = [*carry, *stacked[carried:]]
+    return add_call(builder, eqn, inputs, pairs, outputs, [body], params["length"])
+
+
+def _gauge(value: Any) -> jax.Array | None:
+    return value.gauge if isinstance(value, Pair) else None
+
+
+def _with_gauge(value: Any, gauge: jax.Array | None) -> Any:
+    return value._replace(gauge=gauge) if isinstance(value, Pair) else value
+
+
+def _while(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    params, traits = eqn.params, _traits(inputs)
+    first = params["cond_nconsts"]
+    end = first + params["body_nconsts"]
+
+    def build(carry: Traits) -> Program:
+        return builder.subprogram(params["body_jaxpr"], [*traits[first:end], *carry])
+
+    body, carry = _settle(build, traits[end:])
+    test = builder.subprogram(params["cond_jaxpr"], [*traits[:first], *carry])
+    if noisy_test := test.outputs[0].trait:
+        return builder.on_real_parts(eqn, inputs, noisy_test)
+
+    def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
+        return lax.while_loop(
+            lambda state: test(mode, [*operands[:first], *state])[0],
+            lambda state: _conform(mode, body(mode, [*operands[first:end], *state]), carry),
+            _conform(mode, operands[end:], carry),
+        )
+
+    return add_call(builder, eqn, inputs, pairs, carry, [body])
+
+
+def _cond(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+    if inputs[0].trait:
+        return None
+    bodies = [builder.subprogram(jaxpr, _traits(inputs[1:])) for jaxpr in eqn.params["branches"]]
+    traits = list(map(_either, *(_traits(body.outputs) for body in bodies)))
+
+    def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
+        def branch(body: Program) -> list[Any]:
+            return _conform(mode, body(mode, operands[1:]), traits)
+
+        return lax.switch(operands[0], [functools.partial(branch, body) for body in bodies])
+
+    return add_call(builder, eqn, inputs, pairs, traits, bodies)
+
+
+def _remat(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    body = builder.subprogram(eqn.params["jaxpr"], _traits(inputs))
+
+    def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
+        options = {"policy": eqn.params["policy"], "prevent_cse": bool(eqn.params["prevent_cse"])}
+        return jax.checkpoint(lambda operands: body(mode, operands), **options)(operands)
+
+    return add_call(builder, eqn, inputs, pairs, _traits(body.outputs), [body])
+
+
+def _call(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    (body,) = [eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params]
+    return builder.inline(body, inputs)
+
+
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "composite", "custom_vmap_call", "xla_metadata_call")
+
+HANDLERS: dict[str, list[Handler]] = {
+    **{name: [_call] for name in _CALLS},
+    "scan": [_scan],
+    "while": [_while],
+    "cond": [_cond],
+    "remat2": [_remat],
+}

@@ -1,0 +1,112 @@
+"""Honours a user's `custom_jvp` or `custom_vjp` by continuing its backward pass as well."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from ._builder import Builder, Handler
+from ._compat import bind
+from ._control_flow import add_call
+from ._graph import Node, Program
+from ._pairs import Mode, Pair, real
+from ._traits import Kind, Rows, Trait, is_paired, join
+
+
+def _inexact(nodes: Sequence[Node], start: int = 0) -> list[int]:
+    return [
+        i for i, x in enumerate(nodes) if i >= start and jnp.issubdtype(x.aval.dtype, jnp.inexact)
+    ]
+
+
+def _backward_jaxpr(eqn: JaxprEqn, forward: Program, varied: list[int], results: list[int]) -> Any:
+    """(operands, cotangents of `results`) -> cotangents of the `varied` operands."""
+
+    def backward(operands: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+        def call(*values: Any) -> list[Any]:
+            changed = dict(zip(varied, values, strict=True))
+            outputs = bind(eqn, [changed.get(i, operand) for i, operand in enumerate(operands)])
+            return [outputs[i] for i in results]
+
+        return jax.vjp(call, *(operands[i] for i in varied))[1](cotangents)
+
+    avals = [node.aval for node in forward.inputs], [forward.outputs[i].aval for i in results]
+    return jax.make_jaxpr(backward)(*avals)
+
+
+def _keeps_rows(forward: Program, backward: Program, varied: list[int]) -> bool:
+    if any(node.trait and node.trait.rows < 0 for node in forward.outputs):
+        return False
+    for index, cotangent in zip(varied, backward.outputs, strict=True):
+        operand, rows = forward.inputs[index].trait, cotangent.trait and cotangent.trait.rows
+        if rows is not None and (rows != operand.rows if operand else rows < Rows.SUMMED):
+            return False
+    return True
+
+
+def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+    traits = [node.trait for node in inputs]
+    forward = builder.subprogram(eqn.params["call_jaxpr"], traits)
+    seen = [trait for trait in (*traits, *(node.trait for node in forward.outputs)) if trait]
+    if not all(map(is_paired, seen)):
+        return builder.on_real_parts(eqn, inputs, join(seen))
+
+    varied, results = _inexact(inputs, eqn.params["num_consts"]), _inexact(forward.outputs)
+    jaxpr = _backward_jaxpr(eqn, forward, varied, results)
+    in_cotangents = builder.subprogram(jaxpr, [None] * len(inputs) + [Trait()] * len(results))
+    if not all(node.trait.affine for node in in_cotangents.outputs if node.trait):
+        return builder.refuse(eqn, inputs, "custom derivative")
+
+    # A cotangent counts for no degree: the loss outside this call accounts for it.
+    outputs = [forward.outputs[i].trait for i in results]
+    cotangents = [Trait(degree=0, rows=trait.rows if trait else Rows.MIXED) for trait in outputs]
+    backward = builder.subprogram(jaxpr, [*traits, *cotangents])
+    slopes = [
+        dataclasses.replace(node.trait, degree=node.trait.degree + (t.degree if t else 0))
+        for node, t in zip(backward.outputs, (traits[i] for i in varied), strict=True)
+        if node.trait
+    ]
+    whole = join([*seen, *slopes], Rows.MIXED)
+    if whole.kind == Kind.NOT_ANALYTIC:
+        return builder.on_real_parts(eqn, inputs, whole)
+    keeps_rows = _keeps_rows(forward, backward, varied)
+    traits_out = [
+        whole.with_rows(
+            node.trait.rows if keeps_rows and node.trait else min(whole.rows, Rows.MIXED)
+        )
+        if index in results
+        else None
+        for index, node in enumerate(forward.outputs)
+    ]
+
+    def primal(mode: Mode, operands: list[Any]) -> list[Any]:
+        values = forward(mode, operands)
+        return [mode.pair(x) if i in results else x for i, x in enumerate(values)]
+
+    def pull_back(saved: tuple[Mode, list[Any]], given: list[Any]) -> tuple[None, list[Any]]:
+        mode, operands = saved
+        # The cotangent (g, h) of a pair stands for the complex number g - ih.
+        pulled = [mode.pair(given[i].re)._replace(im=-given[i].im) for i in results]
+        answers: list[Any] = [None] * len(operands)
+        for index, value in zip(varied, backward(mode, [*operands, *pulled]), strict=True):
+            operand = operands[index]
+            answers[index] = real(value)
+            if isinstance(operand, Pair):
+                zeros = jax.tree.map(jnp.zeros_like, operand)
+                answers[index] = zeros._replace(re=real(value), im=-mode.pair(value).im)
+        return None, answers
+
+    call = jax.custom_vjp(primal)
+    call.defvjp(lambda mode, operands: (primal(mode, operands), (mode, operands)), pull_back)
+
+    def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
+        # The cotangents carry the row weights already.
+        return call(dataclasses.replace(mode, row_weights=None), list(operands))
+
+    return add_call(builder, eqn, inputs, pairs, traits_out, [forward, backward])
+
+
+HANDLERS: dict[str, list[Handler]] = {"custom_jvp_call": [_custom], "custom_vjp_call": [_custom]}

@@ -1,0 +1,140 @@
+"""A traced function as a flat list of steps, each with a real and a paired implementation."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from ._pairs import Mode, Pair, largest, plain, real
+from ._traits import Trait
+
+PlainRule = Callable[[Sequence[Any]], list[Any]]
+PairRule = Callable[[Mode, Sequence[Any]], list[Any]]
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An array: an input, a constant (with a `value`), or an output of `step`."""
+
+    aval: Any
+    trait: Trait | None = None
+    step: "Step | None" = None
+    value: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.aval.shape)
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """One operation.
+
+    Attributes:
+        name: the primitive or function.
+        inputs: its operands.
+        plain: evaluates it on real arrays.
+        pairs: evaluates it on pairs. Without one, `plain` is applied to the real parts.
+        outputs: its results.
+        linear: whether it is a plain linear map of its noisy operands.
+        needs_plain: whether its growth control reads `Pair.plain`.
+        has_effect: whether it runs even if nothing reads its results.
+        work: its rough cost in multiplications, beyond writing its results.
+        footprint: how many numbers it holds, beyond its results.
+    """
+
+    name: str
+    inputs: list[Node]
+    plain: PlainRule
+    pairs: PairRule | None = None
+    outputs: list[Node] = dataclasses.field(default_factory=list)
+    linear: bool = False
+    needs_plain: bool = False
+    has_effect: bool = False
+    work: float = 0
+    footprint: int = 0
+
+    def run(self, mode: Mode, operands: Sequence[Any]) -> list[Any]:
+        if self.pairs is None or not any(isinstance(operand, Pair) for operand in operands):
+            return self.plain([real(operand) for operand in operands])
+        results = self.pairs(mode, operands)
+        gauge = largest([x.gauge for x in operands if isinstance(x, Pair)])
+        observed = [None] * len(results)
+        if mode.carries_plain and any(isinstance(x, Pair) and x.plain is None for x in results):
+            observed = self.plain([plain(operand) for operand in operands])
+        return [
+            x._replace(plain=value if x.plain is None else x.plain, gauge=largest([x.gauge, gauge]))
+            if isinstance(x, Pair)
+            else x
+            for x, value in zip(results, observed, strict=True)
+        ]
+
+
+class Program:
+    """The steps that compute `outputs` from `inputs`, in order."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        steps: Iterable[Step],
+        *,
+        effects: bool = True,
+    ) -> None:
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.read: set[Node] = set(outputs)
+        given, kept = set(inputs), []
+        for step in reversed(list(steps)):
+            wanted = any(node in self.read and node not in given for node in step.outputs)
+            if wanted or (effects and step.has_effect):
+                kept.append(step)
+                self.read.update(step.inputs)
+        self.steps = kept[::-1]
+
+    @functools.cached_property
+    def needs_plain(self) -> bool:
+        return any(step.needs_plain for step in self.steps)
+
+    @functools.cached_property
+    def footprint(self) -> int:
+        """How many numbers the noisy path holds."""
+        inputs = sum(node.size for node in self.inputs if node.trait)
+        noisy = [step for step in self.steps if step.pairs is not None]
+        return inputs + sum(step.footprint + sum(x.size for x in step.outputs) for step in noisy)
+
+    @functools.cached_property
+    def work(self) -> float:
+        """The rough cost of the noisy path, in multiplications."""
+        noisy = [step for step in self.steps if step.pairs is not None]
+        return sum(step.work + sum(node.size for node in step.outputs) for step in noisy)
+
+    def __call__(self, mode: Mode, values: Sequence[Any]) -> list[Any]:
+        """Evaluates the outputs. Real arrays throughout give the function as it was written."""
+        known = dict(zip(self.inputs, values, strict=True))
+
+        def read(node: Node) -> Any:
+            return known[node] if node.value is None else node.value
+
+        for step in self.steps:
+            results = step.run(mode, [read(node) for node in step.inputs])
+            for node, result in zip(step.outputs, results, strict=True):
+                known.setdefault(node, result)
+        return [read(node) for node in self.outputs]
+
+
+def constant_value(node: Node, steps: Sequence[Step]) -> Any:
+    """The value of a node that depends on no input and no tracer; otherwise None."""
+    program = Program([], [node], steps, effects=False)
+    leaves = [leaf for leaf in program.read if leaf.step is None]
+    if any(leaf.value is None or isinstance(leaf.value, jax.core.Tracer) for leaf in leaves):
+        return None
+    # Marking a constant as varying over devices leaves its value alone, but needs the mesh.
+    program.steps = [
+        dataclasses.replace(step, plain=list) if step.name == "pvary" else step
+        for step in program.steps
+    ]
+    with jax.ensure_compile_time_eval():
+        return program(Mode(), [])[0]

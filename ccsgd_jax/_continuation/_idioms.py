@@ -1,0 +1,173 @@
+"""Analytic library functions that are written with max, abs or comparisons.
+
+Each is recognised by the file and function that wrote it, so that a user's function of the same
+name is judged by its contents.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from ._builder import Builder, Handler
+from ._compat import bind
+from ._graph import Node, Step
+from ._pairs import Mode, Pair, real
+from ._traits import Culprit, Kind, Rows, is_paired
+
+_NN, _SPECIAL = "jax/_src/nn/functions.py", "jax/_src/ops/special.py"
+_SOFTMAX = {
+    (_NN, "softmax"),
+    (_NN, "log_softmax"),
+    (_SPECIAL, "softmax"),
+    (_SPECIAL, "logsumexp"),
+}
+_VARIANCE = {
+    (_NN, "standardize"),
+    ("flax/linen/normalization.py", "_compute_stats"),
+    ("flax/nnx/nn/normalization.py", "_compute_stats"),
+    ("equinox/nn/_normalisation.py", "LayerNorm.__call__"),
+    ("equinox/nn/_normalisation.py", "GroupNorm.__call__"),
+    ("equinox/nn/_batch_norm.py", "BatchNorm.__call__.<locals>._stats"),
+}
+
+
+def _within(functions: Collection[tuple[str, str]], handler: Handler) -> Handler:
+    def guarded(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+        continued = all(is_paired(node.trait) for node in inputs if node.trait)
+        applies = continued and builder.origin.within(functions)
+        return handler(builder, eqn, inputs) if applies else None
+
+    return guarded
+
+
+def _step(eqn: JaxprEqn, inputs: list[Node], rule: Callable[..., Pair]) -> Step:
+    def pairs(mode: Mode, operands: Sequence[Any]) -> list[Pair]:
+        return [rule(*operands)]
+
+    return Step(f"smooth {eqn.primitive.name}", inputs, functools.partial(bind, eqn), pairs)
+
+
+def _shift(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    """A softmax ignores any shift, so its max may also centre the imaginary parts."""
+    axes, trait = eqn.params["axes"], inputs[0].trait
+    assert trait is not None
+    rows = trait.nonlinear().rows
+    if rows >= 0:
+        rows = Rows.MIXED if rows in axes else rows - sum(axis < rows for axis in axes)
+    trait = trait.with_rows(rows).at_least(Kind.SINGULAR, Culprit("softmax", builder.origin))
+
+    def shift(z: Pair) -> Pair:
+        return Pair(lax.stop_gradient(bind(eqn, [z.re])[0]), z.im.mean(axes))
+
+    return builder.add_equation(eqn, _step(eqn, inputs, shift), trait)
+
+
+def _idle_floor(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+    """A max with a bound that real inputs pass only by rounding."""
+    noisy = [node.trait for node in inputs if node.trait]
+    if len(noisy) > 1:
+        return None
+
+    def floor(*operands: Any) -> Pair:
+        (z,) = [operand for operand in operands if isinstance(operand, Pair)]
+        (bounded,) = bind(eqn, [real(operand) for operand in operands])
+        return Pair(
+            z.re + lax.stop_gradient(jnp.where((z.im == 0) & (bounded > z.re), bounded - z.re, 0)),
+            z.im,
+        )
+
+    return builder.add_equation(eqn, _step(eqn, inputs, floor), noisy[0])
+
+
+def _of_real_part(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    """A test that is constant near real inputs: the shift is finite, or the sum is positive."""
+    return builder.on_real_parts(eqn, inputs, None)
+
+
+def _abs_of_sum(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    return [builder.trace(lambda total: total * lax.sign(total), *inputs)]
+
+
+def _softmax_exp(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    return [builder.function("softmax", *inputs)]
+
+
+def _softmax_log(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    return [builder.function("log", *inputs, controlled=False)]
+
+
+def _softmax_div(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    inverse = builder.function("division", inputs[1], controlled=False)
+    return [builder.trace(lax.mul, inputs[0], inverse)]
+
+
+def _gelu_tanh(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+    """Controls x itself in tanh(c (x + k x³)); the cubic is large only where tanh is flat."""
+    x = inputs[0]
+    for name in ("mul", "add"):
+        if x.step is None or x.step.name != name:
+            return None
+        x = next(node for node in x.step.inputs if node.trait)
+    return [builder.function("gelu", x)]
+
+
+def _ndtr_branch(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+    """JAX 0.10 picks among equal formulae for accuracy; one of them has no abs."""
+    smooth = [node for node in inputs[1:] if is_paired(node.trait)]
+    return smooth[:1] if smooth and builder.origin.within({("scipy/special.py", "_ndtr")}) else None
+
+
+def _logaddexp(builder: Builder, inputs: list[Node]) -> Node:
+    # A finite constant is the accurate base; anything else could be a mask of -inf.
+    constants = [builder.constant(node) for node in inputs]
+    finite = [c is not None and bool(np.isfinite(c).all()) for c in constants]
+    first = finite[0] or (not finite[1] and inputs[0].trait is not None)
+    base, other = inputs if first else inputs[::-1]
+    excess = builder.function("softplus", builder.trace(jnp.subtract, other, base))
+    return builder.trace(jnp.add, base, excess)
+
+
+def _ndtr(builder: Builder, inputs: list[Node]) -> Node:
+    return builder.trace(lambda x: lax.erfc(x * -math.sqrt(0.5)) / 2, *inputs)
+
+
+_CUSTOM = {
+    ("jax/_src/lax/other.py", "_logaddexp_jvp"): _logaddexp,
+    ("jax/_src/lax/erf.py", "_ndtr_jvp"): _ndtr,
+}
+
+
+def _library_derivative(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+    """JAX's own derivative rules are true derivatives, so the function alone says everything."""
+    source = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info.replace("\\", "/")
+    name, _, location = source.partition(" at ")
+    file = location.rpartition(":")[0]
+    # `defjvps` wraps the user's rules in a function of JAX's.
+    if "/jax/_src/" not in file or file.endswith("custom_derivatives.py"):
+        return None
+    if all(is_paired(node.trait) for node in inputs if node.trait):
+        for (suffix, wanted), rewrite in _CUSTOM.items():
+            if name == wanted and file.endswith(suffix):
+                return [rewrite(builder, inputs)]
+    return builder.inline(eqn.params["call_jaxpr"], inputs)
+
+
+HANDLERS: dict[str, list[Handler]] = {
+    "reduce_max": [_within(_SOFTMAX, _shift)],
+    "max": [_within(_SOFTMAX | _VARIANCE, _idle_floor)],
+    "is_finite": [_within(_SOFTMAX, _of_real_part)],
+    "sign": [_within(_SOFTMAX, _of_real_part)],
+    "abs": [_within(_SOFTMAX, _abs_of_sum)],
+    "exp": [_within(_SOFTMAX, _softmax_exp)],
+    "log": [_within(_SOFTMAX, _softmax_log)],
+    "div": [_within(_SOFTMAX, _softmax_div)],
+    "tanh": [_within({(_NN, "gelu")}, _gelu_tanh)],
+    "select_n": [_ndtr_branch],
+    "custom_jvp_call": [_library_derivative],
+}

@@ -1,0 +1,126 @@
+"""Steps for linear maps, which act on each half of a pair, and for products."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from ._compat import bind
+from ._graph import Node, Step
+from ._pairs import Mode, Pair, real
+from ._rows import COLLECTIVES, ELEMENTWISE, contracts_rows, rows_after
+from ._traits import Rows, Trait, join
+
+PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
+
+_LINEAR_IN_ALL = (ELEMENTWISE - {"mul", "div", "select_n", "max"}) | COLLECTIVES
+_LINEAR_IN_ALL |= set(
+    """broadcast_in_dim reshape squeeze transpose rev slice split concatenate stack unstack tile pad
+    reduce_sum cumsum reduce_window_sum fft""".split()
+)
+# The operands that are added into the result. The others (indices, divisors) must be clean.
+_LINEAR_IN = {
+    "div": (0,),
+    "gather": (0,),
+    "dynamic_slice": (0,),
+    "dynamic_update_slice": (0, 1),
+    "scatter": (0, 2),
+    "scatter-add": (0, 2),
+    "scatter-sub": (0, 2),
+    "scatter-mul": (0,),
+    "triangular_solve": (1,),
+    "tridiagonal_solve": (3,),
+}
+
+
+def linear_operands(eqn: JaxprEqn, noisy: Sequence[int]) -> Sequence[int] | None:
+    """The operands in which an equation is jointly linear, if they include all the noisy ones."""
+    name, count = eqn.primitive.name, len(eqn.invars)
+    if not all(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in eqn.outvars):
+        return None
+    if name in PRODUCTS:
+        return noisy if len(noisy) == 1 else None
+    operands: Sequence[int] = range(count) if name in _LINEAR_IN_ALL else _LINEAR_IN.get(name, ())
+    if name == "select_n":
+        operands = range(1, count)
+    elif name == "custom_linear_solve":
+        operands = range(sum(eqn.params["const_lengths"]), count)
+    return operands if set(noisy) <= set(operands) else None
+
+
+def _work(eqn: JaxprEqn) -> float:
+    name, outputs = eqn.primitive.name, eqn.outvars[0].aval.size
+    if name == "dot_general":
+        shape = eqn.invars[0].aval.shape
+        return outputs * math.prod(shape[d] for d in eqn.params["dimension_numbers"][0][0])
+    if name == "conv_general_dilated":
+        kernel = eqn.invars[1].aval
+        return outputs * kernel.size / kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+    return 0
+
+
+def _imaginary(eqn: JaxprEqn, operands: Sequence[Any], linear: Sequence[int]) -> list[Any]:
+    name = eqn.primitive.name
+    pairs = [x for x in operands if isinstance(x, Pair)]
+    if name in ("add", "sub") and len(pairs) == 1:
+        subtracted = name == "sub" and pairs[0] is operands[1]
+        im = -pairs[0].im if subtracted else pairs[0].im
+        if im.shape == eqn.outvars[0].aval.shape:
+            return [im]
+    parts = [
+        x.im if isinstance(x, Pair) else jnp.zeros_like(x) if index in linear else x
+        for index, x in enumerate(operands)
+    ]
+    # A fill value is a constant, so it has no imaginary part.
+    return bind(eqn, parts, **({"fill_value": 0} if name == "gather" else {}))
+
+
+def linear_step(eqn: JaxprEqn, inputs: list[Node], linear: Sequence[int]) -> tuple[Step, Trait]:
+    """The step of an equation that is linear in the operands `linear`, and its results' trait."""
+    noisy = {index: node.trait for index, node in enumerate(inputs) if node.trait}
+    trait = join([t.with_rows(rows_after(eqn, index, t.rows)) for index, t in noisy.items()])
+
+    def pairs(mode: Mode, operands: Sequence[Any]) -> list[Pair]:
+        operands = list(operands)
+        for index, operand in noisy.items():
+            if trait.rows == Rows.SUMMED and operand.rows >= 0:
+                operands[index] = mode.weigh(operands[index], operand.rows)
+        re = bind(eqn, [real(operand) for operand in operands])
+        return list(map(Pair, re, _imaginary(eqn, operands, linear)))
+
+    name = eqn.primitive.name
+    step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=_work(eqn))
+    step.linear = name not in {"stop_gradient", *COLLECTIVES}
+    return step, trait
+
+
+def product_step(eqn: JaxprEqn, inputs: list[Node]) -> tuple[Step, Trait]:
+    """The step of a product of two noisy operands, and its result's trait."""
+    left, right = (node.trait for node in inputs)
+    assert left is not None and right is not None
+    summed = contracts_rows(eqn, left.rows, right.rows)
+    moved = [
+        t.with_rows(rows_after(eqn, i, t.rows)).nonlinear() for i, t in enumerate((left, right))
+    ]
+    trait = dataclasses.replace(join(moved, Rows.MIXED), degree=left.degree + right.degree)
+    is_square = eqn.primitive.name == "mul" and inputs[0] is inputs[1]
+
+    def times(x: Any, y: Any) -> Any:
+        return bind(eqn, [x, y])[0]
+
+    def pairs(mode: Mode, operands: Sequence[Pair]) -> list[Pair]:
+        z, w = operands
+        if summed:
+            z = mode.weigh(z, left.rows)
+        re, cross = times(z.re, w.re) - times(z.im, w.im), times(z.re, w.im)
+        im = cross + (cross if is_square else times(z.im, w.re))
+        # Frequencies add in a product.
+        adds = mode.probes_frequency and z.gauge is not None and w.gauge is not None
+        return [Pair(re, im, gauge=z.gauge + w.gauge if adds else None)]  # type: ignore[operator]
+
+    name = eqn.primitive.name
+    step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=2 * _work(eqn))
+    return step, trait.with_rows(Rows.SUMMED) if summed else trait

@@ -1,0 +1,64 @@
+"""Steps that apply an elementary function, under growth control where it is asked for."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ._functions import FUNCTIONS, Danger
+from ._graph import Node, Step
+from ._growth import restrain
+from ._origin import Origin
+from ._pairs import Mode, Pair
+from ._traits import Culprit, Kind, Trait
+
+_FUNCTION_COST = 20  # in multiplications
+
+
+def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple[Step, Trait]:
+    """The step that applies `FUNCTIONS[name]` to x, and the trait of its result."""
+    function, argument = FUNCTIONS[name], x.trait
+    assert argument is not None
+    kind = function.kind if argument.affine else max(function.kind, Kind.FAST_GROWTH)
+    trait = argument.nonlinear().at_least(kind, Culprit(name, origin))
+    trait = dataclasses.replace(trait, oscillates=trait.oscillates or function.oscillates)
+    danger = function.danger
+    if danger == Danger.ANY and argument.affine:
+        danger = Danger.IMAGINARY  # V does not move the real part of an affine argument
+
+    def control(mode: Mode, a: jax.Array, b: jax.Array, observed: jax.Array | None) -> tuple:
+        assert mode.growth is not None
+        settings = (mode.growth, mode.node_size, argument.rows)
+        if danger == Danger.IMAGINARY:
+            return restrain(a, b, function.reach, *settings)
+        assert observed is not None
+        observed, unit, reach = observed.astype(a.dtype), jnp.ones((), a.dtype), function.reach
+        if danger == Danger.RELATIVE:
+            distance = jnp.abs(observed + 1 if name == "log1p" else observed)
+            unit = jnp.where(distance > 0, distance, 1)
+        # Masked entries are infinite, and have no displacement.
+        finite = jnp.isfinite(observed)
+        shift, b, over = restrain(
+            jnp.where(finite, a - observed, 0) / unit, b / unit, reach, *settings
+        )
+        limit = mode.growth.clamp * reach
+        held = observed + unit * jnp.clip(shift, -limit, limit)
+        return jnp.where(finite, held, a), unit * b, over
+
+    def pairs(mode: Mode, operands: Sequence[Pair]) -> list[Pair]:
+        (z,) = operands
+        dtype = jnp.promote_types(z.re.dtype, jnp.float32)
+        a, b, gauge = z.re.astype(dtype), z.im.astype(dtype), None
+        if mode.probes_frequency and function.oscillates:
+            gauge = jnp.max(jnp.abs(lax.stop_gradient(b)), initial=0).astype(jnp.float32)
+        if controlled and mode.growth is not None:
+            a, b, gauge = control(mode, a, b, z.plain)
+        re, im = function(a, b)
+        return [Pair(re.astype(z.re.dtype), im.astype(z.re.dtype), gauge=gauge)]
+
+    step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)
+    step.needs_plain = controlled and danger != Danger.IMAGINARY
+    step.work = _FUNCTION_COST * x.size
+    return step, trait

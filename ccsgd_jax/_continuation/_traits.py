@@ -1,0 +1,85 @@
+"""What is known, before any number is computed, about how a value depends on the noise."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+from ._origin import Origin
+
+
+class Kind(enum.IntEnum):
+    """How a function of the inputs behaves off the real line, from best to worst."""
+
+    POLYNOMIAL = 0
+    EXPONENTIAL = 1
+    FAST_GROWTH = 2
+    SINGULAR = 3
+    NOT_ANALYTIC = 4
+
+
+class Rows(enum.IntEnum):
+    """How a value without a row axis depends on the rows. Negative, to stand beside axes."""
+
+    SUMMED = -1  # a sum of terms that each see one row's noise
+    MIXED = -2
+    ACROSS_DEVICES = -3
+
+
+@dataclasses.dataclass(frozen=True)
+class Culprit:
+    """The operation that gave a value its kind."""
+
+    operation: str
+    origin: Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class Trait:
+    """The abstract value of an array on the noisy path.
+
+    Attributes:
+        kind: its class.
+        degree: a bound on its degree, for polynomials; infinite where a loop hides it.
+        rows: the axis whose entry r sees row r's noise alone, or a member of `Rows`.
+        oscillates: whether it holds a sine or cosine, which grows along the imaginary axis.
+        culprit: the first operation of its kind.
+    """
+
+    kind: Kind = Kind.POLYNOMIAL
+    degree: float = 1
+    rows: int = 0
+    oscillates: bool = False
+    culprit: Culprit | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def affine(self) -> bool:
+        return self.kind == Kind.POLYNOMIAL and self.degree <= 1
+
+    def at_least(self, kind: Kind, culprit: Culprit) -> "Trait":
+        if kind <= self.kind:
+            return self
+        return dataclasses.replace(self, kind=kind, culprit=culprit)
+
+    def with_rows(self, rows: int) -> "Trait":
+        return dataclasses.replace(self, rows=rows)
+
+    def nonlinear(self) -> "Trait":
+        """A nonlinear function of a sum over rows makes the rows interact."""
+        return self.with_rows(Rows.MIXED) if self.rows == Rows.SUMMED else self
+
+
+def join(traits: Sequence[Trait], disagreement: int = Rows.SUMMED) -> Trait:
+    """The trait of a sum. Its `rows` is `disagreement` or worse if the terms' rows differ."""
+    worst = max(traits, key=lambda trait: trait.kind)
+    rows = {trait.rows for trait in traits}
+    return dataclasses.replace(
+        worst,
+        degree=max(trait.degree for trait in traits),
+        rows=rows.pop() if len(rows) == 1 else min(disagreement, *rows),
+        oscillates=any(trait.oscillates for trait in traits),
+    )
+
+
+def is_paired(trait: Trait | None) -> bool:
+    """Whether a value with this trait is evaluated as a pair."""
+    return trait is not None and trait.kind != Kind.NOT_ANALYTIC

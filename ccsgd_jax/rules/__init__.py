@@ -1,0 +1,8 @@
+"""How the expectation over V is taken. Leave `rule=None` to have one chosen."""
+
+from ccsgd_jax.rules._base import Rule
+from ccsgd_jax.rules._finite import Exact, Gauss
+from ccsgd_jax.rules._monte_carlo import MonteCarlo
+from ccsgd_jax.rules._spherical_radial import SphericalRadial
+
+__all__ = ["Exact", "Gauss", "MonteCarlo", "Rule", "SphericalRadial"]
