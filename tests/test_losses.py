@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from ccsgd_jax import losses
+from ccsgd_jax import corrected_loss, losses, rules
 
 SCALAR_LOSSES = [losses.squared_error, losses.poisson, losses.gamma, losses.binary_exponential]
 
@@ -37,6 +37,23 @@ def test_multiclass_is_fisher_consistent(scores, shift):
     np.testing.assert_allclose(jax.grad(risk)(best), 0, atol=1e-5)
     assert all(risk(best + move) > risk(best) for move in np.vstack([np.eye(4), -np.eye(4)]) / 5)
     assert losses.multiclass_exponential(best, p) == pytest.approx(float(risk(best)), rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", [*SCALAR_LOSSES, losses.multiclass_exponential])
+def test_correction_recovers_the_clean_loss_and_gradient(x64, loss):
+    weights = jnp.array([0.8, -0.5, 0.3] if loss is losses.multiclass_exponential else 0.8)
+    loss_fn = lambda weights, w, y: loss(jnp.tensordot(w, weights, 0), y)
+    corrected = corrected_loss(loss_fn, 0.25, rule=rules.Gauss(8))  # Without growth control.
+    nodes, shares = special.roots_hermitenorm(10)
+    z, y = jnp.array([0.7, -1.0]), jnp.array([1, 0])
+
+    def mean_over_noise(weights):
+        values = jax.vmap(lambda u: corrected(weights, z + 0.5 * u, y, key=0))(nodes)
+        return values @ shares / shares.sum()
+
+    clean = jax.value_and_grad(lambda weights: loss_fn(weights, z, y).mean())(weights)
+    actual = jax.jit(jax.value_and_grad(mean_over_noise))(weights)
+    np.testing.assert_allclose(np.hstack(actual), np.hstack(clean), rtol=1e-9)
 
 
 def test_likelihoods_match_scipy():

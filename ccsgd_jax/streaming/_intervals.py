@@ -1,0 +1,165 @@
+"""From an optimiser's state to confidence intervals."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+from scipy import special
+
+from ccsgd_jax._arguments import require_probability
+from ccsgd_jax._state import find_state, links_after
+from ccsgd_jax.streaming._laws import linear_response, random_scaling_quantile
+from ccsgd_jax.streaming._optimizers import PlugInState, RandomScalingState, Settings
+
+# Past this share of the initial error, the estimate is too poor a guide to that error.
+_MAX_MEMORY = 0.1
+_MIN_TERMS = 100
+# A run shorter than this many correlation times gives random scaling too narrow intervals.
+_MIN_CORRELATION_TIMES = 30
+
+
+class Intervals(NamedTuple):
+    """Confidence intervals, one for each parameter.
+
+    Attributes:
+        estimate: the average or the last iterate.
+        lower: the lower ends, as a pytree like the parameters.
+        upper: the upper ends.
+        covariance: from `plug_in`, the mean of (estimate − θ*)(estimate − θ*)ᵀ, in the order of
+            `jax.flatten_util.ravel_pytree`. From `random_scaling`, None.
+    """
+
+    estimate: optax.Params
+    lower: optax.Params
+    upper: optax.Params
+    covariance: np.ndarray | None
+
+
+def intervals(
+    state: optax.OptState, level: float = 0.95, *, of: Literal["average", "last"] = "average"
+) -> Intervals:
+    """Confidence intervals for the minimiser θ* of the clean risk. Call it outside `jit`.
+
+    Each batch must be fresh: a second pass over the same rows makes the intervals too narrow.
+    With `plug_in`, the covariance is that of the linearised recursion after the steps taken, which
+    tends to that of the central limit law. What is left of the start widens the intervals.
+
+    Args:
+        state: the state of `plug_in` or of `random_scaling`.
+        level: the probability with which each interval covers its parameter.
+        of: the estimate at the centre. `random_scaling` has only the average.
+
+    Examples:
+        >>> import ccsgd_jax as ccsgd, jax, jax.numpy as jnp, optax
+        >>> z, u, e = jax.random.normal(jax.random.key(0), (3, 5000, 4))  # 5,000 batches of 4
+        >>> loss_fn = lambda slope, w, y: (slope * w - y) ** 2 / 2
+        >>> optimizer = ccsgd.streaming.plug_in(0.25, c=2.0, gamma=10, loss_fn=loss_fn)
+        >>> def step(carry, batch):
+        ...     (params, state), (w, y) = carry, batch
+        ...     updates, state = optimizer.update(None, state, params, inputs=w, args=(y,))
+        ...     return (optax.apply_updates(params, updates), state), None
+        >>> start = jnp.zeros(()), optimizer.init(jnp.zeros(()))
+        >>> (_, state), _ = jax.lax.scan(step, start, (z + 0.5 * u, 2 * z + e))
+        >>> result = ccsgd.streaming.intervals(state, 0.99)
+        >>> print(result.lower < 2 < result.upper, f"{result.upper - result.lower:.1f}")
+        True 0.1
+    """
+    require_probability(level=level)
+    if of not in ("average", "last"):
+        raise ValueError(f'of must be "average" or "last", but is {of!r}.')
+    part = _find_run(state)
+    settings = Settings(*map(float, part.settings))
+    t = sum(map(float, part.average.total))
+    if t - settings.burn_in < _MIN_TERMS:
+        raise ValueError(
+            f"Intervals need {_MIN_TERMS} updates after the burn-in of {settings.burn_in:.0f}, but "
+            f"there have been {t:.0f} in all. Take more steps, or use ccsgd.fit on all the rows."
+        )
+
+    estimate, covariance = part.average.average.value, None
+    if isinstance(part, PlugInState):
+        estimate = part.last if of == "last" else estimate
+        covariance = _plug_in_covariance(part, _flat(estimate), settings, t, of == "average")
+        half_widths = special.ndtri((1 + level) / 2) * np.sqrt(np.diag(covariance))
+    elif of == "last":
+        raise ValueError("random_scaling has no interval for the last iterate. Use plug_in.")
+    else:
+        scale = _random_scale(part, t - settings.burn_in)
+        half_widths = random_scaling_quantile(float(level)) * scale
+
+    centre, unravel = ravel_pytree(estimate)
+    lower, upper = (unravel(centre + sign * half_widths.astype(centre.dtype)) for sign in (-1, 1))
+    return Intervals(estimate, lower, upper, covariance)
+
+
+def _find_run(state: optax.OptState) -> PlugInState | RandomScalingState:
+    part: Any = find_state(
+        state,
+        (PlugInState, RandomScalingState),
+        "Intervals need the state of streaming.plug_in or streaming.random_scaling. Use one of "
+        "them as the optimiser.",
+    )
+    if links_after(state, part):
+        raise ValueError(
+            "Other transformations follow the streaming optimiser and may have changed its steps, "
+            "so its limit law does not apply. Use it alone, as the whole optimiser."
+        )
+    if isinstance(part.average.steps, jax.core.Tracer) or np.ndim(part.average.steps):
+        raise ValueError(
+            "intervals takes the concrete state of one run. Call it outside jit and vmap; pick one "
+            "of stacked states with jax.tree.map(lambda x: x[i], state)."
+        )
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(part._replace(correction=()))):
+        raise ValueError(
+            "The run holds NaN or infinite values. Check the data for them; if it has none, the "
+            "first steps were too long, so raise gamma."
+        )
+    return part
+
+
+def _plug_in_covariance(
+    state: PlugInState, estimate: np.ndarray, settings: Settings, t: float, averaged: bool
+) -> np.ndarray:
+    hessian, noise = np.asarray(state.moments.value, float)
+    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+    mu = curvatures[0]
+    if mu <= 10 * np.finfo(state.moments.value.dtype).eps * abs(curvatures[-1]):
+        raise ValueError(
+            f"The estimated Hessian is not positive definite: its eigenvalues run from {mu:.3g} to "
+            f"{curvatures[-1]:.3g}. Remove redundant parameters, standardise the inputs, check "
+            "that omega is not overstated, or take more steps."
+        )
+    if settings.alpha == 1 and 2 * mu * settings.c <= 1:
+        raise ValueError(
+            f"At alpha = 1 the limit law needs 2μc > 1, but the least curvature is μ = {mu:.3g} "
+            f"and c = {settings.c:.3g}. Run again with c well above {0.5 / mu:.3g}, or alpha < 1."
+        )
+    response, memory = linear_response(curvatures, settings, t, averaged)
+    if not np.abs(memory).max() <= _MAX_MEMORY:
+        raise ValueError(
+            f"The estimate still holds {np.abs(memory).max():.0%} of its initial error in one "
+            f"direction, and the limit law needs that below {_MAX_MEMORY:.0%}. Take more steps, or "
+            "run again with a larger c."
+        )
+    bias = axes @ (memory / (1 - memory) * (axes.T @ (_flat(state.first) - estimate)))
+    return axes @ (response * (axes.T @ noise @ axes)) @ axes.T + np.outer(bias, bias)
+
+
+def _random_scale(state: RandomScalingState, n: float) -> np.ndarray:
+    """√(V_n/n)."""
+    # An autoregression's correlation time is twice its variance over its mean squared step.
+    slow = n * _flat(state.jitter) <= _MIN_CORRELATION_TIMES * 2 * _flat(state.spread)
+    if slow.any():
+        raise ValueError(
+            f"{slow.sum()} of {slow.size} parameters move too slowly for random scaling: the run "
+            f"spans under {_MIN_CORRELATION_TIMES} of their correlation times. Take more steps, "
+            "run again with a larger c or burn_in, or use streaming.plug_in."
+        )
+    drift = _flat(state.path_mean.value) - _flat(state.average.average.value)
+    return np.sqrt((_flat(state.path_variance.value) + drift**2) * (1 + 1 / n) * (2 + 1 / n) / 6)
+
+
+def _flat(tree: optax.Params) -> np.ndarray:
+    return np.asarray(ravel_pytree(tree)[0], float)

@@ -1,0 +1,214 @@
+"""Corrected SGD that keeps what its confidence intervals need.
+
+Each optimiser takes its own steps, because the limit laws hold for those steps alone.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from ccsgd_jax._arguments import require, require_non_negative
+from ccsgd_jax._averaging import AverageState, newest_share, start_average
+from ccsgd_jax._running import Running, add, move_towards, start_at
+from ccsgd_jax._transform import complex_correction
+from ccsgd_jax.schedules import inverse_time
+
+MAX_PLUG_IN_SIZE = 2000
+
+
+class Settings(NamedTuple):
+    """Kept in the state, so that `intervals` needs nothing else."""
+
+    c: Any
+    gamma: Any
+    alpha: Any
+    power: Any
+    burn_in: Any
+
+
+class PlugInState(NamedTuple):
+    correction: optax.OptState
+    settings: Settings
+    first: optax.Params
+    last: optax.Params
+    moments: Running  # the means of the Hessian and of G Gᵀ
+    average: AverageState
+
+
+class RandomScalingState(NamedTuple):
+    correction: optax.OptState
+    settings: Settings
+    path_mean: Running  # the mean and the variance of the averages so far, with weights s²
+    path_variance: Running
+    spread: optax.Params  # the means of (θ − θ̄)² and of the squared step, with those weights
+    jitter: optax.Params
+    average: AverageState
+
+
+def plug_in(
+    omega: Any,
+    c: float,
+    gamma: float = 0.0,
+    alpha: float = 1.0,
+    *,
+    power: float = 1.0,
+    burn_in: int = 0,
+    **options: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """Corrected SGD with steps c/(t + γ)^α, with intervals for the last iterate and the average.
+
+    It estimates the Hessian H and the covariance S of the corrected gradient as it goes. S is that
+    of the gradients actually used, so it holds sampling, measurement and simulation noise. With d
+    parameters it keeps O(d²) numbers and a step costs about d gradients; d is at most 2,000.
+
+    Args:
+        omega: the noise, as for `complex_correction`.
+        c: the scale of the steps. At α = 1 it must exceed 1/(2μ), μ being H's least eigenvalue.
+        gamma: the delay of the steps.
+        alpha: the power of their decay, above 1/2 and at most 1.
+        power: the average's weights, as for `polyak_average`; 0 is plain Polyak-Ruppert.
+        burn_in: the number of first updates to leave out of the average, H and S.
+        **options: `loss_fn`, `key`, `rule` or `axis_name`, for `complex_correction`.
+
+    Returns:
+        A whole optimiser, updated like `complex_correction`. See `intervals` for an example.
+    """
+    require("alpha", alpha, lambda a: (a > 0.5) & (a <= 1), "above 1/2 and at most 1")
+    settings = _checked(Settings(c, gamma, alpha, power, burn_in))
+    correction = complex_correction(omega, **options)
+
+    def init(params: optax.Params) -> PlugInState:
+        size = optax.tree.size(params)
+        if size > MAX_PLUG_IN_SIZE:
+            raise ValueError(
+                f"plug_in keeps d×d matrices and takes at most {MAX_PLUG_IN_SIZE:,} parameters, "
+                f"but there are {size:,}. Use streaming.random_scaling, which keeps O(d) numbers."
+            )
+        dtype = jnp.promote_types(ravel_pytree(params)[0].dtype, jnp.float32)
+        return PlugInState(
+            correction.init(params),
+            start_at(settings).value,
+            first=start_at(params).value,
+            last=start_at(params).value,
+            moments=start_at(jnp.zeros((2, size, size), dtype)),
+            average=start_average(params),
+        )
+
+    def update(
+        updates: optax.Updates, state: PlugInState, params: optax.Params = None, **batch: Any
+    ) -> tuple[optax.Updates, PlugInState]:
+        flat, unravel = ravel_pytree(params)
+
+        def flat_gradient(flat: jax.Array) -> tuple[jax.Array, Any]:
+            result = correction.update(updates, state.correction, unravel(flat), **batch)
+            return ravel_pytree(result[0])[0], result
+
+        hessian, (gradient, corrected) = jax.jacfwd(flat_gradient, has_aux=True)(flat)
+        step, last, average, terms = _descend(gradient, params, state.average, state.settings)
+        g = ravel_pytree(gradient)[0]
+        share = newest_share(terms, state.settings.power)
+        moments = move_towards(state.moments, jnp.stack([hessian, jnp.outer(g, g)]), share)
+        return step, state._replace(
+            correction=corrected, last=last, moments=moments, average=average
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def random_scaling(
+    omega: Any,
+    c: float,
+    gamma: float = 0.0,
+    alpha: float = 0.55,
+    *,
+    burn_in: int = 0,
+    **options: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """Corrected SGD with steps c/(t + γ)^α, with intervals for the plain average in O(d) memory.
+
+    The error of the average θ̄_t is divided by √(V_t/t), where V_t = t⁻² Σ s²(θ̄_s − θ̄_t)². The
+    ratio has a known limit law, free of the Hessian and of the noise. The intervals are about 1.3
+    times as wide as those of `plug_in`, and a step costs one gradient.
+
+    Args:
+        omega: the noise, as for `complex_correction`.
+        c: the scale of the steps.
+        gamma: the delay of the steps.
+        alpha: the power of their decay, strictly between 1/2 and 1. The limit is reached sooner
+            near 1/2.
+        burn_in: the number of first updates to leave out. Leaving out the approach from a far
+            start makes the intervals narrower.
+        **options: `loss_fn`, `key`, `rule` or `axis_name`, for `complex_correction`.
+
+    Returns:
+        A whole optimiser, updated like `complex_correction`. See `intervals` for an example.
+    """
+    wanted = "strictly between 1/2 and 1 (for alpha = 1, use streaming.plug_in)"
+    require("alpha", alpha, lambda a: (a > 0.5) & (a < 1), wanted)
+    settings = _checked(Settings(c, gamma, alpha, 0.0, burn_in))
+    correction = complex_correction(omega, **options)
+
+    def init(params: optax.Params) -> RandomScalingState:
+        # Squared errors underflow in half precision, so they take the remainder's type.
+        zeros = start_at(params).remainder
+        return RandomScalingState(
+            correction.init(params),
+            start_at(settings).value,
+            path_mean=start_at(params),
+            path_variance=start_at(zeros),
+            spread=start_at(zeros).value,
+            jitter=start_at(zeros).value,
+            average=start_average(params),
+        )
+
+    def update(
+        updates: optax.Updates, state: RandomScalingState, params: optax.Params = None, **batch: Any
+    ) -> tuple[optax.Updates, RandomScalingState]:
+        gradient, corrected = correction.update(updates, state.correction, params, **batch)
+        step, iterate, average, n = _descend(gradient, params, state.average, state.settings)
+        # Welford's update; the sums of squares themselves would cancel in float32.
+        share = 6 / ((1 + 1 / n) * (2 * n + 1))  # n² / Σ s²
+        mean = move_towards(state.path_mean, average.average.value, share)
+        products = jax.tree.map(
+            lambda v, x, old, new: (x - old).astype(v.dtype) * (x - new),
+            state.path_variance.value,
+            average.average.value,
+            state.path_mean.value,
+            mean.value,
+        )
+        variance = move_towards(state.path_variance, products, share)
+
+        def mean_square(mean: jax.Array, x: jax.Array) -> jax.Array:
+            return (mean + share * (x.astype(mean.dtype) ** 2 - mean)).astype(mean.dtype)
+
+        offsets = optax.tree.sub(iterate, average.average.value)
+        spread = jax.tree.map(mean_square, state.spread, offsets)
+        jitter = jax.tree.map(mean_square, state.jitter, step)
+        return step, RandomScalingState(
+            corrected, state.settings, mean, variance, spread, jitter, average
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _checked(settings: Settings) -> Settings:
+    inverse_time(settings.c, settings.gamma, settings.alpha)
+    require_non_negative(power=settings.power)
+    require("burn_in", settings.burn_in, lambda n: (n >= 0) & (n % 1 == 0), "a number of updates")
+    return Settings(*(jnp.asarray(value, float) for value in settings))
+
+
+def _descend(
+    gradient: optax.Updates, params: optax.Params, state: AverageState, settings: Settings
+) -> tuple[optax.Updates, optax.Params, AverageState, jax.Array]:
+    """The step, the new iterate, its average, and the number of terms in that average."""
+    size = inverse_time(settings.c, settings.gamma, settings.alpha)(state.total.value)
+    step = jax.tree.map(lambda g: (-size * g).astype(g.dtype), gradient)
+    iterate = optax.apply_updates(params, step)
+    total = add(state.total, 1.0)
+    terms = jnp.maximum(total.value - settings.burn_in, 1)
+    average = move_towards(state.average, iterate, newest_share(terms, settings.power))
+    return step, iterate, AverageState(optax.safe_increment(state.steps), total, average), terms

@@ -1,0 +1,194 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ccsgd_jax as ccsgd
+from ccsgd_jax import streaming
+from ccsgd_jax.streaming._laws import linear_response, random_scaling_quantile
+from ccsgd_jax.streaming._optimizers import Settings
+
+CURVATURES = np.array([0.4, 1.0, 2.5])
+TRUTH, OMEGA = {"bias": 0.5, "slope": 1.0}, 0.3
+START = {"bias": np.float32(0), "slope": np.float32(0)}
+
+
+def loss_fn(params, w, y):
+    return (params["bias"] + params["slope"] * w - y) ** 2 / 2
+
+
+def run(make, key, steps=3000, omega=OMEGA, loss_fn=loss_fn):
+    rows_key, key = jax.random.split(key)
+    z, u, e = jax.random.normal(rows_key, (3, steps, 1))
+    optimizer = make(omega, loss_fn=loss_fn, key=key, rule=ccsgd.rules.MonteCarlo(1))
+
+    def step(carry, batch):
+        params, state = carry
+        updates, state = optimizer.update(None, state, params, inputs=batch[0], args=batch[1:])
+        params = optax.apply_updates(params, updates)
+        return (params, state), params
+
+    batches = z + 0.5 + OMEGA**0.5 * u, TRUTH["bias"] + TRUTH["slope"] * (z + 0.5) + 0.5 * e
+    (_, state), path = jax.lax.scan(step, (START, optimizer.init(START)), batches)
+    return state, path
+
+
+def many_runs(make, runs, **options):
+    keys = jax.random.split(jax.random.key(0), runs)
+    states = jax.device_get(jax.jit(jax.vmap(lambda key: run(make, key, **options)[0]))(keys))
+    return [jax.tree.map(lambda x, i=i: x[i], states) for i in range(runs)]
+
+
+def coverage(states, level, of):
+    results = [streaming.intervals(state, level, of=of) for state in states]
+    return np.mean([[r.lower[k] < TRUTH[k] < r.upper[k] for k in TRUTH] for r in results], axis=0)
+
+
+@functools.cache
+def plug_in_run():
+    return run(functools.partial(streaming.plug_in, c=2.0, gamma=50), jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("make", "estimates"),
+    [
+        (functools.partial(streaming.plug_in, c=2.0, gamma=50), ["last", "average"]),
+        (
+            functools.partial(streaming.plug_in, c=0.3, gamma=20, alpha=0.7, power=0),
+            ["last", "average"],
+        ),
+        (functools.partial(streaming.random_scaling, c=3.0, gamma=1000, burn_in=100), ["average"]),
+    ],
+)
+def test_coverage(make, estimates):
+    # At the level 0.7, 400 runs detect an error of about 15% in the width.
+    states = many_runs(make, 400)
+    for of in estimates:
+        np.testing.assert_allclose(coverage(states, 0.7, of), 0.7, atol=3 * np.sqrt(0.21 / 400))
+
+
+def test_intervals_miss_without_the_correction():
+    states = many_runs(functools.partial(streaming.plug_in, c=2.0, gamma=50), 10, omega=0.0)
+    assert coverage(states, 0.95, "average").max() == 0
+
+
+@given(st.floats(0.51, 1), st.integers(0, 3), st.integers(0, 2000), st.booleans())
+def test_response_matches_the_step_by_step_recursion(alpha, power, burn_in, averaged):
+    t, settings = 5000, Settings(2.0, 30.0, alpha, power, burn_in)
+    # The covariances of the error and of its average, carried forwards.
+    error = np.zeros((3, 3))
+    cross, square, memory, mean_memory = np.zeros((3, 3)), np.zeros((3, 3)), np.ones(3), np.ones(3)
+    for s in range(1, t + 1):
+        eta = 2 / (s + 30) ** alpha
+        kept = 1 - eta * CURVATURES
+        share = (power + 1) / (max(s - burn_in, 1) + power) if averaged else 1.0
+        error, cross = np.outer(kept, kept) * error + eta**2, kept[:, None] * cross
+        square = (
+            (1 - share) ** 2 * square + share * (1 - share) * (cross + cross.T) + share**2 * error
+        )
+        cross = (1 - share) * cross + share * error
+        memory = kept * memory
+        mean_memory = mean_memory + share * (memory - mean_memory)
+    response, remembered = linear_response(CURVATURES, settings, t, averaged)
+    np.testing.assert_allclose(response, square, rtol=0.01)
+    np.testing.assert_allclose(remembered, mean_memory, rtol=0.01, atol=1e-12)
+
+
+def test_response_tends_to_the_central_limit_laws():
+    t, c = 1e11, 3.0
+    sums, products = np.add.outer(CURVATURES, CURVATURES), np.outer(CURVATURES, CURVATURES)
+    for alpha, power, averaged, limit in [
+        (0.6, 0, False, c / sums / t**0.6),
+        (0.6, 0, True, 1 / products / t),
+        (0.6, 1, True, 4 / 3 / products / t),
+        (1.0, 0, False, c**2 / (c * sums - 1) / t),
+        (1.0, 0, True, c * sums / (c * sums - 1) / products / t),
+    ]:
+        response, _ = linear_response(CURVATURES, Settings(c, 20.0, alpha, power, 0.0), t, averaged)
+        np.testing.assert_allclose(response, limit, rtol=0.01)
+
+
+def test_random_scaling_quantiles_against_simulated_brownian_motion():
+    # The integral of a squared Brownian bridge is Σ Z_k² / (kπ)², with mean 1/6.
+    rng, weights = np.random.default_rng(0), 1 / (np.pi * np.arange(1, 31)) ** 2
+    integral = rng.normal(size=(200_000, 30)) ** 2 @ weights + (1 / 6 - weights.sum())
+    ratios = np.abs(rng.normal(size=200_000)) / np.sqrt(integral)
+    # The value that the R package SGDinference uses.
+    assert random_scaling_quantile(0.95) == pytest.approx(6.747, abs=5e-4)
+    for level in (0.5, 0.95, 0.99):
+        error = np.sqrt(level * (1 - level) / 200_000)
+        assert np.mean(ratios < random_scaling_quantile(level)) == pytest.approx(
+            level, abs=3 * error
+        )
+
+
+def test_random_scaling_matches_its_definition():
+    make = functools.partial(streaming.random_scaling, c=3.0, gamma=1000, burn_in=50)
+    state, path = run(make, jax.random.key(0), steps=1000)
+    result, iterates = streaming.intervals(state), np.asarray(path["slope"][50:], float)
+    scale = np.sum(np.cumsum(iterates - iterates.mean()) ** 2) / len(iterates) ** 3
+    assert float(result.estimate["slope"]) == pytest.approx(iterates.mean(), rel=1e-6)
+    half_width = float(result.upper["slope"] - result.estimate["slope"])
+    assert half_width == pytest.approx(random_scaling_quantile(0.95) * np.sqrt(scale), rel=1e-4)
+    with pytest.raises(ValueError, match="no interval for the last"):
+        streaming.intervals(state, of="last")
+
+
+def test_random_scaling_refuses_a_run_that_has_not_mixed():
+    state, _ = run(functools.partial(streaming.random_scaling, c=0.1, gamma=200), jax.random.key(0))
+    with pytest.raises(ValueError, match="move too slowly"):
+        streaming.intervals(state)
+
+
+def test_estimates_are_the_iterate_and_the_average_and_survive_a_checkpoint():
+    state, path = plug_in_run()
+    state = serialization.from_bytes(optax.tree.zeros_like(state), serialization.to_bytes(state))
+    assert streaming.intervals(state, of="last").estimate["slope"] == path["slope"][-1]
+    expected = np.average(path["slope"], weights=np.arange(1.0, 3001))
+    assert float(streaming.intervals(state).estimate["slope"]) == pytest.approx(expected, rel=1e-6)
+    assert float(ccsgd.averaged_params(state)["slope"]) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"c": 0.5, "gamma": 50}, {}, "needs 2μc > 1"),
+        ({"c": 0.01, "alpha": 0.8}, {}, "of its initial error"),
+        ({"c": 2.0, "burn_in": 2950}, {}, "need 100 updates"),
+        ({"c": 1000.0}, {}, "raise gamma"),
+        (
+            {"c": 2.0},
+            {"loss_fn": lambda p, w, y: (p["slope"] * w - y) ** 2 / 9},
+            "not positive def",
+        ),
+    ],
+)
+def test_runs_outside_the_limit_law_are_refused(settings, options, message):
+    state, _ = run(functools.partial(streaming.plug_in, **settings), jax.random.key(0), **options)
+    with pytest.raises(ValueError, match=message):
+        streaming.intervals(state)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda state: streaming.plug_in(1.0, 1.0, alpha=0.5), "above 1/2"),
+        (lambda state: streaming.random_scaling(1.0, 1.0, alpha=1), "use streaming.plug_in"),
+        (lambda state: streaming.plug_in(1.0, 1.0, burn_in=0.1), "burn_in must be"),
+        (lambda state: streaming.plug_in(1.0, 1.0).init(jnp.zeros(2001)), "random_scaling"),
+        (lambda state: streaming.intervals(state, 95), "level must be"),
+        (lambda state: streaming.intervals(state, of="best"), "of must be"),
+        (lambda state: streaming.intervals(optax.EmptyState()), "need the state of"),
+        (lambda state: streaming.intervals((state, optax.EmptyState())), "Use it alone"),
+        (jax.jit(streaming.intervals), "outside jit"),
+    ],
+)
+def test_misuse_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(plug_in_run()[0])
