@@ -1,9 +1,10 @@
 """Turns a jaxpr into a `Program`, choosing a rule for each equation on the noisy path."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from ._compat import bind, open_jaxpr
@@ -26,15 +27,18 @@ class Builder:
     def __init__(self, handlers: Mapping[str, Sequence[Handler]], outer: Origin | None) -> None:
         self.handlers, self.outer = handlers, outer
         self.steps: list[Step] = []
+        self._shared: dict[Hashable, list[Node]] = {}
 
     def program(self, jaxpr: Any, traits: Sequence[Trait | None]) -> Program:
         variables = open_jaxpr(jaxpr)[0].invars
         inputs = [Node(var.aval, trait) for var, trait in zip(variables, traits, strict=True)]
         return Program(inputs, self._walk(jaxpr, inputs, self.outer), self.steps)
 
-    def subprogram(self, jaxpr: Any, traits: Sequence[Trait | None]) -> Program:
+    def subprogram(
+        self, jaxpr: Any, traits: Sequence[Trait | None], **overrides: Sequence[Handler]
+    ) -> Program:
         """A separate program for a body of the equation in hand."""
-        return Builder(self.handlers, self.origin).program(jaxpr, traits)
+        return Builder({**self.handlers, **overrides}, self.origin).program(jaxpr, traits)
 
     def inline(self, jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
         """Adds a body of the equation in hand to this program."""
@@ -98,16 +102,34 @@ class Builder:
             nodes.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
+    def _once(self, eqn: JaxprEqn, inputs: list[Node], add: Callable[[], list[Node]]) -> list[Node]:
+        """Shares repeated equations, so that a linear form written twice counts as one."""
+        if eqn.effects or eqn.primitive.multiple_results:
+            return add()
+        literals = [
+            np.asarray(var.val).tobytes() if isinstance(var, Literal) else None
+            for var in eqn.invars
+        ]
+        operands = [
+            (literal, node.aval) if literal else node
+            for literal, node in zip(literals, inputs, strict=True)
+        ]
+        key = (eqn.primitive, eqn.outvars[0].aval, *eqn.params.items(), *operands)
+        if key not in self._shared:
+            self._shared[key] = add()
+        return self._shared[key]
+
     def _equation(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         noisy = [index for index, node in enumerate(inputs) if node.trait]
         if not noisy:
-            return self.on_real_parts(eqn, inputs, None)
+            return self._once(eqn, inputs, lambda: self.on_real_parts(eqn, inputs, None))
         for handler in self.handlers.get(eqn.primitive.name, ()):
             if (results := handler(self, eqn, inputs)) is not None:
                 return results
         if all(is_paired(inputs[index].trait) for index in noisy):
             if (linear := linear_operands(eqn, noisy)) is not None:
-                return self.add_equation(eqn, *linear_step(eqn, inputs, linear))
+                step = linear_step(eqn, inputs, linear)
+                return self._once(eqn, inputs, lambda: self.add_equation(eqn, *step))
             if eqn.primitive.name in PRODUCTS:
                 return self.add_equation(eqn, *product_step(eqn, inputs))
         return self.refuse(eqn, inputs)

@@ -166,7 +166,7 @@ def _remat(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
     return add_call(builder, eqn, inputs, pairs, _traits(body.outputs), [body])
 
 
-def _call(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def inline_call(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
     (body,) = [eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params]
     return builder.inline(body, inputs)
 
@@ -174,7 +174,7 @@ def _call(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "composite", "custom_vmap_call", "xla_metadata_call")
 
 HANDLERS: dict[str, list[Handler]] = {
-    **{name: [_call] for name in _CALLS},
+    **{name: [inline_call] for name in _CALLS},
     "scan": [_scan],
     "while": [_while],
     "cond": [_cond],

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from ._builder import Builder, Handler
 from ._compat import bind
-from ._control_flow import add_call
+from ._control_flow import add_call, inline_call
 from ._graph import Node, Program
 from ._pairs import Mode, Pair, real
 from ._traits import Kind, Rows, Trait, is_paired, join
@@ -56,14 +56,17 @@ def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] |
 
     varied, results = _inexact(inputs, eqn.params["num_consts"]), _inexact(forward.outputs)
     jaxpr = _backward_jaxpr(eqn, forward, varied, results)
-    in_cotangents = builder.subprogram(jaxpr, [None] * len(inputs) + [Trait()] * len(results))
+    # A rule often calls its own function, of which the backward pass needs only the value.
+    by_value = {name: [*builder.handlers[name][:-1], inline_call] for name in HANDLERS}
+    only_cotangents = [None] * len(inputs) + [Trait()] * len(results)
+    in_cotangents = builder.subprogram(jaxpr, only_cotangents, **by_value)
     if not all(node.trait.affine for node in in_cotangents.outputs if node.trait):
         return builder.refuse(eqn, inputs, "custom derivative")
 
     # A cotangent counts for no degree: the loss outside this call accounts for it.
     outputs = [forward.outputs[i].trait for i in results]
     cotangents = [Trait(degree=0, rows=trait.rows if trait else Rows.MIXED) for trait in outputs]
-    backward = builder.subprogram(jaxpr, [*traits, *cotangents])
+    backward = builder.subprogram(jaxpr, [*traits, *cotangents], **by_value)
     slopes = [
         dataclasses.replace(node.trait, degree=node.trait.degree + (t.degree if t else 0))
         for node, t in zip(backward.outputs, (traits[i] for i in varied), strict=True)
