@@ -1,6 +1,56 @@
 """Laws of measurement error, and the partners that cancel them."""
 
+from ccsgd_jax.noise._admissibility import Verdict, admissibility
 from ccsgd_jax.noise._base import Law
+from ccsgd_jax.noise._bounded import (
+    Arcsine,
+    Binomial,
+    DiscreteUniform,
+    Epanechnikov,
+    Semicircle,
+    SymmetricBeta,
+    ThreePoint,
+    Triangular,
+    TwoPoint,
+    Uniform,
+)
+from ccsgd_jax.noise._columns import Columns, LinearMap
+from ccsgd_jax.noise._estimates import (
+    estimate_from_replicates,
+    estimate_from_validation,
+    from_reliability,
+)
+from ccsgd_jax.noise._from_mgf import FromMGF
 from ccsgd_jax.noise._gaussian import Gaussian
+from ccsgd_jax.noise._partnerless import Gamma, Laplace, Moments, StudentT
+from ccsgd_jax.noise._replicates import Replicates
+from ccsgd_jax.noise._table import Table
 
-__all__ = ["Gaussian", "Law"]
+__all__ = [
+    "Arcsine",
+    "Binomial",
+    "Columns",
+    "DiscreteUniform",
+    "Epanechnikov",
+    "FromMGF",
+    "Gamma",
+    "Gaussian",
+    "Laplace",
+    "Law",
+    "LinearMap",
+    "Moments",
+    "Replicates",
+    "Semicircle",
+    "StudentT",
+    "SymmetricBeta",
+    "Table",
+    "ThreePoint",
+    "Triangular",
+    "TwoPoint",
+    "Uniform",
+    "Verdict",
+    "admissibility",
+    "estimate_from_replicates",
+    "estimate_from_validation",
+    "from_reliability",
+]

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ccsgd_jax.noise._base import Component, Law
-from ccsgd_jax.noise._scales import as_real, check_broadcast, noisy_columns
+from ccsgd_jax.noise._base import Component, Law, Term
+from ccsgd_jax.noise._scales import as_real, check_broadcast, noisy_columns, scale_columns
 
 
 def check_law(law: Any) -> Law:
@@ -48,6 +49,9 @@ class Sum(Law):
             for part in law.components(inputs if law.reads_replicates else observed)
         ]
 
+    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
+        return self.first._terms(matrix) + self.second._terms(matrix)
+
 
 class Scaled(Law):
     """`scale * law`: the error times a scale that broadcasts against what the loss sees."""
@@ -70,6 +74,14 @@ class Scaled(Law):
         check_broadcast(jnp.shape(self.scale), jnp.shape(self.observed(inputs)))
         parts = self.law.components(inputs)
         return [] if self.vanishes else [self._scaled(part) for part in parts]
+
+    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
+        scale = np.asarray(self.scale, float)
+        if self.vanishes:
+            return []
+        if matrix is not None:
+            return self.law._terms(scale_columns(matrix, scale))
+        return [(unit, scale[..., None] * sizes) for unit, sizes in self.law._terms(None)]
 
     def _scaled(self, part: Component) -> Component:
         def spread(variables: jax.Array) -> jax.Array:

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+
+from ccsgd_jax.noise._series import from_cumulants, to_cumulants
 
 
 class Unit(abc.ABC):
@@ -25,6 +28,17 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def partner_rule(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
         """The ascending nodes and the weights of the Gauss rule for V."""
+
+    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        """Independent draws of U."""
+        raise ValueError(
+            "This law cannot be sampled from what is known of it. To simulate its errors, give "
+            "its probabilities to noise.Table."
+        )
+
+    def mgf(self, s: np.ndarray) -> np.ndarray:
+        """E exp(sU). Where it is finite everywhere, `s` may be complex."""
+        raise ValueError("A few moments do not determine an MGF. Use noise.FromMGF or noise.Table.")
 
     @property
     def why_no_partner(self) -> str | None:
@@ -63,11 +77,24 @@ class Component:
     linear: bool = True
 
 
+# Independent copies of a unit, and their coefficients along the last axis.
+Term = tuple[Unit, np.ndarray]
+
+
 class Law(abc.ABC):
     """The law of the error on one array of inputs. Every law is a pytree.
 
     `law + law` is the law of the sum of two independent errors, and `scale * law` that of the
     error times `scale`.
+
+    Examples:
+        >>> import jax
+        >>> from ccsgd_jax import noise
+        >>> law = noise.Uniform(3.0) + 2 * noise.Gaussian(std=0.5)
+        >>> law.moments(2)
+        array([1., 0., 4.])
+        >>> law.sample_partner(jax.random.key(0), (100, 3)).shape
+        (100, 3)
     """
 
     # The attributes that are the pytree's children, and those that are its hashable remainder.
@@ -93,6 +120,76 @@ class Law(abc.ABC):
     def reads_replicates(self) -> bool:
         """Whether `observed` averages readings, instead of returning the inputs."""
         return False
+
+    def sample(self, key: jax.Array, shape: Any = (), dtype: DTypeLike = float) -> jax.Array:
+        """Draws the error U on inputs of this shape."""
+        if self.reads_replicates:
+            raise ValueError("noise.Replicates does not know its variance. Sample a Gaussian.")
+        return self._draw(key, shape, dtype, partner=False)
+
+    def sample_partner(
+        self, key: jax.Array, shape: Any = (), dtype: DTypeLike = float
+    ) -> jax.Array:
+        """Draws V, with φ_V = 1 / M_U. `Replicates` takes the readings in place of a shape."""
+        if self.reads_replicates and not getattr(shape, "ndim", 0):
+            raise ValueError("noise.Replicates needs the array of readings in place of a shape.")
+        return self._draw(key, shape, dtype, partner=True)
+
+    def moments(self, order: int) -> np.ndarray:
+        """E U^k for k = 0, ..., order along the first axis, for each entry that has a scale."""
+        cumulants: list[Any] = [0.0] * (order + 1)
+        for unit, coefficients in self._terms(None):
+            for k, cumulant in enumerate(to_cumulants(unit.moments(order))):
+                cumulants[k] = cumulants[k] + cumulant * (coefficients**k).sum(axis=-1)
+        return np.stack(np.broadcast_arrays(*from_cumulants(cumulants)), dtype=float)
+
+    def mgf(self, s: ArrayLike, *, joint: bool = False) -> np.ndarray:
+        """M_U(s) = E exp(sU) entry by entry or, if `joint`, E exp(s·U) over the last axis."""
+        points = np.asarray(s) * np.float64(1)
+        if joint:
+            terms = [(u, c[..., 0, :]) for u, c in self._terms(points[..., None, :])]
+        else:
+            terms = [(u, c * points[..., None]) for u, c in self._terms(None)]
+        one = np.ones(points.shape[:-1] if joint else points.shape)
+        return math.prod((unit.mgf(at).prod(axis=-1) for unit, at in terms), start=one)
+
+    def for_data(self, inputs: jax.Array) -> "Law":
+        """This law, with what it has to estimate taken from a whole data set, not each batch."""
+        return self._map_laws(lambda law: law.for_data(inputs))
+
+    def for_rows(self, inputs: jax.Array, rows: jax.Array) -> "Law":
+        """The law of the error on `inputs[rows]`, given that this is the law on `inputs`."""
+        return self._take_rows(jax.eval_shape(self.observed, inputs).ndim, rows)
+
+    def _take_rows(self, ndim: int, rows: jax.Array) -> "Law":
+        law = self._map_laws(lambda law: law._take_rows(ndim, rows))
+        for name, extra_axes in (("scale", 0), ("factor", 1)):
+            leaf = getattr(law, name, None)
+            if leaf is not None and leaf.ndim == ndim + extra_axes and len(leaf) > 1:
+                setattr(law, name, jnp.asarray(leaf)[rows])
+        return law
+
+    def _map_laws(self, change: Callable[["Law"], "Law"]) -> Self:
+        """A copy in which `change` is applied to the laws that this one is made of."""
+        return jax.tree.map(
+            lambda child: change(child) if isinstance(child, Law) else child,
+            self,
+            is_leaf=lambda node: isinstance(node, Law) and node is not self,
+        )
+
+    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
+        """Each entry of `matrix @ U`, or of U, as a sum of independent variables."""
+        raise ValueError(f"The error of {type(self).__name__} has no known moments or MGF.")
+
+    def _draw(self, key: jax.Array, shape: Any, dtype: DTypeLike, partner: bool) -> jax.Array:
+        working = jnp.result_type(dtype, jnp.float32)
+        inputs = jnp.asarray(shape) if getattr(shape, "ndim", 0) else jnp.zeros(shape, working)
+        parts = self.components(inputs)
+        total = jnp.zeros_like(self.observed(inputs), working)
+        for part, subkey in zip(parts, jax.random.split(key, len(parts)), strict=True):
+            draw = part.unit.sample_partner if partner else part.unit.sample
+            total += part.spread(draw(subkey, part.shape, working))
+        return total.astype(jax.dtypes.canonicalize_dtype(dtype))
 
     def __add__(self, other: "Law") -> "Law":
         from ccsgd_jax.noise._algebra import Sum

@@ -1,8 +1,8 @@
 """Gaussian noise, which is its own partner."""
 
 import dataclasses
-import functools
 import math
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -10,40 +10,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ccsgd_jax.noise._base import Component, Law, Unit
+from ccsgd_jax.noise._base import Component, Law, Term
 from ccsgd_jax.noise._covariance import factor_covariance
+from ccsgd_jax.noise._entire import EntireUnit, even_moments
 from ccsgd_jax.noise._scales import (
     Array,
     Independent,
     as_real,
     as_scale,
     check_matrix,
+    compose,
     mix,
     square_root,
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Normal(Unit):
-    def moments(self, order: int) -> np.ndarray:
-        return np.array(
-            [0.0 if k % 2 else float(math.prod(range(1, k, 2))) for k in range(order + 1)]
-        )
+class _Normal(EntireUnit):
+    def exact_moments(self, order: int) -> list[Fraction]:
+        return even_moments(order, lambda k: math.prod(range(1, k, 2)))
 
-    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def mgf(self, s: np.ndarray) -> np.ndarray:
+        return np.exp(s**2 / 2)
+
+    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.normal(key, shape, dtype)
 
-    def partner_rule(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
-        return _hermite_rule(nodes)
+    sample_partner = sample
+
+    @property
+    def tail_rate(self) -> float:
+        return math.inf
 
 
 NORMAL = _Normal()
-
-
-@functools.cache
-def _hermite_rule(nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    points, weights = np.polynomial.hermite_e.hermegauss(nodes)
-    return points, weights / weights.sum()
 
 
 class Gaussian(Law):
@@ -92,6 +92,12 @@ class Gaussian(Law):
         check_matrix(self.factor.shape, shape)
         drawn = (*shape[:-1], self.factor.shape[-1])
         return [mix(self.factor, Component(NORMAL, drawn, lambda draws: draws, by_row=True))]
+
+    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
+        if self.diagonal is not None:
+            return self.diagonal._terms(matrix)
+        assert self.factor is not None
+        return [(NORMAL, compose(matrix, self.factor))]
 
 
 def _is_diagonal(matrix: Array) -> bool:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax.noise._base import Component, Law, Unit
+from ccsgd_jax.noise._base import Component, Law, Term, Unit
 
 Array = np.ndarray | jax.Array
 
@@ -104,6 +104,46 @@ class Independent(Law):
 
         drawn = (*shape[:-1], len(columns)) if columns else shape
         return [Component(self.unit, drawn, spread, by_row=len(shape) > 0)]
+
+    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
+        scale = np.asarray(self.scale, float)
+        if self.columns == ():
+            return []
+        return [(self.unit, scale[..., None] if matrix is None else scale_columns(matrix, scale))]
+
+
+def scale_columns(matrix: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """`matrix` times the diagonal matrix of `scale`."""
+    return matrix * np.atleast_1d(scale)[..., None, :]
+
+
+def compose(matrix: np.ndarray | None, inner: Array) -> np.ndarray:
+    """`matrix @ inner`, where None is the identity."""
+    return np.asarray(inner, float) if matrix is None else matrix @ np.asarray(inner, float)
+
+
+def as_parameter(value: Any, name: str, low: float, high: float, whole: bool = False) -> float:
+    """A shape parameter, which is static and lies between `low` and `high` inclusive."""
+    number = as_real(value, name)
+    if isinstance(number, jax.core.Tracer):
+        raise ValueError(
+            f"{name} fixes the shape of the law and cannot be traced. Only scales can."
+        )
+    if number.ndim or not low <= number <= high or (whole and number % 1):
+        kind = "a whole number" if whole else "one number"
+        raise ValueError(f"{name} must be {kind} from {low:g} to {high:g}, but is {value!r}.")
+    return float(number)
+
+
+def as_table(values: Any, name: str) -> np.ndarray:
+    """A static list of numbers that fixes the shape of a law."""
+    table = as_real(values, name)
+    if not isinstance(table, np.ndarray) or table.ndim != 1:
+        raise ValueError(
+            f"{name} must be a flat list of numbers, and cannot be traced. To vary the size of "
+            "the error, multiply the law by a scale."
+        )
+    return table
 
 
 def mix(matrix: Array, part: Component) -> Component:

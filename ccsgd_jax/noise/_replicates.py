@@ -1,0 +1,206 @@
+"""Gaussian error of unknown size, cancelled with the differences between repeated readings."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ccsgd_jax.noise._base import Component, Law
+from ccsgd_jax.noise._estimates import estimate_from_replicates, readings_axis
+from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
+
+
+class _Readings(NamedTuple):
+    """n rows of k readings, each with g independent groups of f features."""
+
+    mean: jax.Array  # (n, 1, g, f)
+    residuals: jax.Array  # (n, k, g, f), and 0 where a value is not used
+    weights: jax.Array  # (n, k, g, f), of each value in the mean
+    paired: jax.Array  # (n, k, g, 1): whether this is one of two or more whole readings
+
+    @property
+    def lone(self) -> jax.Array:
+        """(n, 1, g, 1): whether a row has no contrast of its own."""
+        return ~self.paired.any(axis=1, keepdims=True)
+
+
+class Replicates(Law):
+    """The inputs hold k ≥ 2 readings with Gaussian errors, and the loss sees their mean.
+
+    For any c with Σcⱼ = 0 and Σcⱼ² = 1, V = Σ cⱼWⱼ / √k has the law of the mean's error and is
+    independent of it. So the correction is exact, though the covariance is unknown and differs by
+    row. c is drawn at random and shared by a row's features, whose errors may be correlated.
+
+    NaN marks a missing value. A row with two or more whole readings uses just those. Any other
+    row uses all its values, and is taken to have the same covariance as the rest: it borrows the
+    residual of a random row of the batch, or uses `pooled`. With neither, or with no value at all
+    for a feature, the result is an error, or NaN under `jit`.
+
+    Args:
+        axis: the axis of the readings. The first of the other axes counts rows.
+        pooled: the covariance of one reading, such as `estimate_from_replicates` of all the data.
+            Give it if a batch may hold no row with two readings.
+        independent: whether the errors of different features are known to be independent. Then
+            each feature uses all its values, whatever the others lack.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from ccsgd_jax import noise
+        >>> law, readings = noise.Replicates(axis=1), jnp.array([[1.0, 3.0], [4.0, 8.0]])
+        >>> law.observed(readings).tolist()
+        [2.0, 6.0]
+        >>> abs(law.sample_partner(jax.random.key(0), readings)).round(4).tolist()
+        [1.0, 2.0]
+    """
+
+    _children = ("pooled",)
+    _static = ("axis", "independent")
+
+    def __init__(self, axis: int = 1, *, pooled: Any = None, independent: bool = False) -> None:
+        self.axis, self.independent = operator.index(axis), bool(independent)
+        if isinstance(pooled, Law) and not isinstance(pooled, Gaussian):
+            raise ValueError("Replicates have Gaussian errors: give pooled= a covariance.")
+        self.pooled = pooled if pooled is None or isinstance(pooled, Law) else Gaussian(pooled)
+
+    @property
+    def reads_replicates(self) -> bool:
+        return True
+
+    def observed(self, inputs: jax.Array) -> jax.Array:
+        return self._read(inputs).mean.reshape(self._seen_shape(inputs))
+
+    def components(self, inputs: jax.Array) -> list[Component]:
+        readings, seen = self._read(inputs), self._seen_shape(inputs)
+        rows, count = readings.paired.shape[:2]
+        borrows = self.pooled is None
+        _check_enough(readings, borrows)
+        # Shape (k, m) may be one row of m correlated features. One contrast serves either way.
+        by_row = len(seen) > 1 or readings_axis(self.axis, jnp.shape(inputs)) > 0
+
+        def spread(draws: jax.Array) -> jax.Array:
+            return _partner(readings, draws, borrows).reshape(seen)
+
+        shape = (rows if by_row else 1, count + borrows)
+        parts = [Component(NORMAL, shape, spread, by_row, linear=False)]
+        if self.pooled is not None:
+            weights = (readings.weights * readings.lone).reshape(rows, count, *(seen[1:] or (1,)))
+            parts += [_averaged(part, weights, seen) for part in self.pooled.components(weights)]
+        return parts
+
+    def for_data(self, inputs: jax.Array) -> Law:
+        if self.pooled is not None or isinstance(inputs, jax.core.Tracer):
+            return self
+        if not self._read(inputs).lone.any():
+            return self
+        if np.ndim(inputs) > 3:  # A covariance over the last axis would miss the other axes.
+            return self
+        pooled = estimate_from_replicates(inputs, self.axis, diagonal=self.independent)
+        return Replicates(self.axis, pooled=pooled, independent=self.independent)
+
+    def _take_rows(self, ndim: int, rows: jax.Array) -> Law:
+        if self.axis % (ndim + 1) == 0:
+            raise ValueError(
+                "Batches are taken along axis 0, where noise.Replicates has its readings. Stack "
+                "the readings along axis 1."
+            )
+        return self
+
+    def _seen_shape(self, inputs: jax.Array) -> tuple[int, ...]:
+        shape = jnp.shape(inputs)
+        axis = readings_axis(self.axis, shape)
+        return shape[:axis] + shape[axis + 1 :]
+
+    def _read(self, inputs: jax.Array) -> _Readings:
+        values = jnp.moveaxis(inputs, readings_axis(self.axis, jnp.shape(inputs)), 0)
+        values = values.reshape(len(values), -1) if values.ndim == 1 else values
+        features = (-1, 1) if self.independent else (1, -1)
+        return _summarise(values.swapaxes(0, 1).reshape(*values.shape[1::-1], *features))
+
+
+@jax.jit
+def _summarise(values: jax.Array) -> _Readings:
+    values = values.astype(jnp.result_type(values, float))
+    present = ~jnp.isnan(values)
+    whole = present.all(axis=-1, keepdims=True)
+    enough = whole.sum(axis=1, keepdims=True) >= 2
+    used = jnp.where(enough, whole, present)
+    values = jnp.where(used, values, 0)
+    counts = used.sum(axis=1, keepdims=True).astype(values.dtype)
+    mean = values.sum(axis=1, keepdims=True) / jnp.maximum(counts, 1)
+    return _Readings(
+        mean=jnp.where(counts > 0, mean, jnp.nan),
+        residuals=jnp.where(used, values - mean, 0),
+        weights=used / jnp.maximum(counts, 1),
+        paired=whole & enough,
+    )
+
+
+def _check_enough(readings: _Readings, borrows: bool) -> None:
+    if isinstance(readings.weights, jax.core.Tracer):
+        return
+    if not readings.weights.any(axis=1).all():
+        raise ValueError("Some row has no reading at all of a feature. Leave such rows out.")
+    if borrows and not _can_borrow(readings).all():
+        raise ValueError(
+            "Some rows have fewer than two whole readings, and too few rows of this batch have "
+            "more to estimate their error from. Pass noise.Replicates(pooled="
+            "noise.estimate_from_replicates(all_readings)), or independent=True if features are "
+            "read separately. Repeat a feature that has no error in every reading."
+        )
+
+
+def _can_borrow(readings: _Readings) -> jax.Array:
+    """(n, 1, g, 1): whether each reading of a lone row can be lent a different row's residual."""
+    needed = readings.weights.any(axis=-1, keepdims=True).sum(axis=1, keepdims=True)
+    supply = readings.paired.sum(axis=(0, 1))
+    return ~readings.lone | (supply >= jnp.where(needed > 1, needed * readings.paired.shape[1], 1))
+
+
+@functools.partial(jax.jit, static_argnames="borrows")
+def _partner(readings: _Readings, draws: jax.Array, borrows: bool) -> jax.Array:
+    paired = readings.paired
+    gains = jnp.where(paired, draws[:, : paired.shape[1], None, None], 0)
+    counts = jnp.maximum(paired.sum(axis=1, keepdims=True), 1).astype(draws.dtype)
+    contrast = jnp.where(paired, gains - gains.sum(axis=1, keepdims=True) / counts, 0)
+    square = counts * (contrast**2).sum(axis=1, keepdims=True)
+    contrast *= jax.lax.rsqrt(jnp.where(square > 0, square, 1))
+    own = (contrast * readings.residuals.astype(draws.dtype)).sum(axis=1, keepdims=True)
+    if not borrows:
+        return own
+    return jax.lax.cond(
+        readings.lone.any(),
+        lambda: jnp.where(readings.lone, _borrowed(readings, counts, draws), own),
+        lambda: own,
+    )
+
+
+def _borrowed(readings: _Readings, counts: jax.Array, draws: jax.Array) -> jax.Array:
+    """The mean's error, with each reading's replaced by a rescaled residual of another row.
+
+    If rows share a covariance this is exactly Gaussian, however few they are, which a draw from
+    their estimated covariance is not.
+    """
+    rows, count, groups, _ = readings.paired.shape
+    errors = readings.residuals.astype(draws.dtype) * jnp.sqrt(counts / jnp.maximum(counts - 1, 1))
+    lends = readings.paired.reshape(rows * count, groups)
+    lenders = jax.vmap(lambda mask: jnp.flatnonzero(mask, size=len(mask)), 1, 1)(lends)
+    supply = jnp.maximum(lends.sum(axis=0), 1)
+    start = (jax.scipy.special.ndtr(draws[:, -1:, None]) * supply.astype(draws.dtype)).astype(int)
+    # A stride of k residuals always reaches another row.
+    turn = readings.weights.any(axis=-1).cumsum(axis=1)
+    group = jnp.arange(groups)
+    lender = lenders[(start + count * turn) % supply, group]
+    lent = errors.reshape(rows * count, groups, -1)[lender, group]
+    signed = jnp.where(draws[:, :count, None, None] < 0, -lent, lent)
+    total = (readings.weights.astype(draws.dtype) * signed).sum(axis=1, keepdims=True)
+    return jnp.where(_can_borrow(readings), total, jnp.nan)
+
+
+def _averaged(part: Component, weights: jax.Array, seen: tuple[int, ...]) -> Component:
+    def spread(variables: jax.Array) -> jax.Array:
+        return (weights.astype(variables.dtype) * part.spread(variables)).sum(axis=1).reshape(seen)
+
+    return Component(part.unit, part.shape, spread, by_row=len(seen) > 0)
