@@ -170,9 +170,7 @@ def _displacement(problem: Problem) -> tuple[Program, Callable[[Node, Mode], lis
     values = problem.values
 
     def paired(x: jax.Array, real: Any, imaginary: Any, mode: Mode) -> Pair:
-        # Adding to zeros gives V the sharding and the device axes of the inputs.
-        im = jnp.zeros_like(x) + imaginary
-        return Pair(x if real is None else x + real, im, x if mode.carries_plain else None)
+        return Pair(x if real is None else x + real, imaginary, x if mode.carries_plain else None)
 
     if cut := problem.bottleneck:
         observed, to_forms = reduce_noise(cut, values, problem.spread, problem.zero_blocks())

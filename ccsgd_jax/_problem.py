@@ -202,12 +202,14 @@ class Problem:
         return frozenset().union(*(kind.manual_axis_type.varying for kind in types))
 
     def zero_blocks(self) -> list[jax.Array]:
-        """A (rows, width) array of variables for each source."""
-        return [
-            jnp.zeros_like(self.values[s.position], self.space.dtype, shape=())
-            + jnp.zeros((self.rows, math.prod(s.component.shape) // self.rows), self.space.dtype)
-            for s in self.sources
-        ]
+        """A (rows, width) array of variables for each source, on the devices of its rows."""
+        blocks = []
+        for source in self.sources:
+            zeros = jnp.zeros_like(self.values[source.position], self.space.dtype)
+            column = zeros.sum(range(self.rows > 1, zeros.ndim)).reshape(self.rows, 1)
+            width = math.prod(source.component.shape) // self.rows
+            blocks.append(jnp.broadcast_to(column, (self.rows, width)))
+        return blocks
 
     def spread(self, blocks: list[jax.Array]) -> dict[int, jax.Array]:
         """The displacement of each noisy input, by its position, given each source's variables."""
@@ -217,8 +219,10 @@ class Problem:
             if (unit := component.unit) != self._acts_as(unit):
                 block = block * math.sqrt(unit.moments(2)[2])
             offset = component.spread(block.reshape(component.shape))
-            offsets[position] = offsets[position] + offset if position in offsets else offset
-        return {i: offset.astype(self.values[i].dtype) for i, offset in offsets.items()}
+            # Adding to zeros gives V the sharding and the device axes of the inputs.
+            zeros = jnp.zeros_like(self.values[position])
+            offsets[position] = offsets.get(position, zeros) + offset.astype(zeros.dtype)
+        return offsets
 
     def _acts_as(self, unit: Unit) -> Unit:
         """A polynomial of low degree cannot tell a law from a Gaussian of the same variance."""

@@ -28,11 +28,11 @@ def reduce_noise(
 
     def as_forms(table: jax.Array) -> list[jax.Array]:
         forms, start = [], 0
-        for node, axis, width in zip(nodes, axes, widths, strict=True):
-            shape, part = node.aval.shape, table[:, start : start + width]
+        for form, axis, width in zip(observed, axes, widths, strict=True):
+            shape, part = form.shape, table[:, start : start + width]
             if axis is not None:
                 part = jnp.moveaxis(part.reshape(rows, *shape[:axis], *shape[axis + 1 :]), 0, axis)
-            forms.append(part.reshape(shape).astype(node.aval.dtype))
+            forms.append(jnp.zeros_like(form) + part.reshape(shape).astype(form.dtype))
             start += width
         return forms
 
@@ -43,9 +43,7 @@ def reduce_noise(
     observed, to_inputs = jax.vjp(head, {index: values[index] for index in offsets})
     k, slopes = sum(widths), []
     for one in jnp.eye(k, dtype=dtype) if k > 1 else [1.0]:
-        picked = as_forms(jnp.full((rows, k), one, dtype))
-        cotangents = [jnp.zeros_like(x) + form for x, form in zip(observed, picked, strict=True)]
-        slopes.append(to_blocks(*to_inputs(cotangents))[0])
+        slopes.append(to_blocks(*to_inputs(as_forms(jnp.full((rows, k), one, dtype))))[0])
     factor = _square_root(slopes)
     return observed, lambda variables: as_forms(jnp.sum(factor * variables[:, None, :], -1))
 

@@ -68,7 +68,8 @@ def check_tails(problem: Problem, random_rule: bool) -> tuple[jax.Array, jax.Arr
         lost, limit = ("mean", 1) if load >= 1 else ("variance", 0.5)
         return (
             f"The loss applies {locate(culprit)}\nIt oscillates {load / limit:.3g} times as fast "
-            f"as this bounded noise allows, so the corrected gradient has no finite {lost}. {_REMEDY}"
+            f"as this bounded noise allows, so the corrected gradient has no finite {lost}. "
+            + _REMEDY
         )
 
     def report(load: float) -> None:

@@ -92,7 +92,7 @@ def complex_correction(
 
     def init(params: optax.Params) -> CorrectionState:
         return CorrectionState(
-            key=jax.random.bits(as_key(key), (2,), jnp.uint32),
+            key=jax.random.key_data(jax.random.fold_in(as_key(key), 0)),
             count=jnp.zeros((), jnp.uint32),
             loss=jnp.zeros((), jnp.float32),
             controlled=jnp.zeros((), jnp.float32),
@@ -116,7 +116,7 @@ def complex_correction(
         _check_call(params, loss_fn, inputs, args, axis_name)
         assert loss_fn is not None
         noise = laws if omega is None else as_laws(omega)
-        # Philox gives unrelated streams for different keys, so the count needs no hashing.
+        # The generator gives unrelated streams for different keys, so the count needs no hashing.
         step_key = from_words(state.key + jnp.array([0, 1], jnp.uint32) * state.count)
         if axes:
             step_key = jax.random.fold_in(step_key, lax.axis_index(axes))
@@ -143,7 +143,7 @@ def complex_correction(
             return jnp.mean(problem.program(Mode(), problem.values)[0])
 
         gradients, result = jax.grad(objective, has_aux=True)(trainable)
-        if updates is not None:
+        if jax.tree.leaves(updates):  # flax.nnx turns None into an empty State
             plain = jax.grad(plain_loss)(trainable)
             gradients = guard_incoming(gradients, structure.flatten_up_to(updates), plain, axes)
         readings = result.loss, result.controlled, result.heavy_tailed
@@ -163,7 +163,7 @@ def _check_call(params: Any, loss_fn: Any, inputs: Any, args: Any, axis_name: An
             raise ValueError(
                 f"complex_correction takes the gradient itself, and was given no `{name}`. Call "
                 "opt.update(None, state, params, loss_fn=loss_fn, inputs=w, args=(y,)). Where "
-                "arguments cannot be passed, as in TrainState, differentiate corrected_loss instead."
+                "arguments cannot be passed, as in TrainState, use corrected_loss instead."
             )
     if not isinstance(args, tuple | list):
         raise ValueError("args must be a tuple of the loss's further arguments: write args=(y,).")

@@ -4,7 +4,7 @@ from ._traits import Culprit, Kind, Trait
 
 
 class NotAnalyticError(ValueError):
-    """The loss cannot be corrected exactly. The message has the operation, its line and a remedy."""
+    """The loss cannot be corrected exactly. The message has the operation, line and remedy."""
 
 
 _SMOOTH = (
