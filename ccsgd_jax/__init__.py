@@ -5,10 +5,13 @@ from ccsgd_jax._averaging import averaged_params, polyak_average, step_weighted_
 from ccsgd_jax._continuation import GrowthControl, NotAnalyticError
 from ccsgd_jax._corrected import corrected_loss
 from ccsgd_jax._diagnostics import diagnostics
+from ccsgd_jax._inference import FitError, FitResult, curve_fit, fit, glm
 from ccsgd_jax._tails import HeavyTailWarning
 from ccsgd_jax._transform import complex_correction
 
 __all__ = [
+    "FitError",
+    "FitResult",
     "GrowthControl",
     "HeavyTailWarning",
     "NotAnalyticError",
@@ -16,7 +19,10 @@ __all__ = [
     "bounds",
     "complex_correction",
     "corrected_loss",
+    "curve_fit",
     "diagnostics",
+    "fit",
+    "glm",
     "losses",
     "noise",
     "polyak_average",

@@ -1,0 +1,110 @@
+"""From the arrays, lists, tables and pytrees that users pass to float64 NumPy, and back."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def as_arrays(tree: Any, *, integers: bool = True) -> Any:
+    """`tree` with its numeric lists, tables and arrays as NumPy arrays, and floats as float64.
+
+    Leaves that are no numbers are left alone, and so are `integers`, unless that is False.
+    """
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, bool) or (integers and isinstance(leaf, int)):
+            return leaf
+        if isinstance(leaf, jax.Array) and (
+            not leaf.is_fully_addressable or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        ):
+            return leaf
+        if not (isinstance(leaf, list | numbers.Number) or hasattr(leaf, "__array__")):
+            return leaf
+        array = np.asarray(leaf)
+        if integers and array.dtype.kind in "biu":
+            return array
+        return as_floats(leaf, "Every array")
+
+    return jax.tree.map(convert, tree, is_leaf=_is_list_of_numbers)
+
+
+def as_floats(values: Any, name: str) -> np.ndarray:
+    """`values` in float64, with NaN for the missing values of pandas and of masked arrays."""
+    try:
+        if np.iscomplexobj(values) or np.asarray(values).dtype.kind in "SUmM":
+            raise TypeError(f"it has the type {np.asarray(values).dtype}")
+        if hasattr(values, "iloc"):
+            return values.to_numpy(dtype=np.float64, na_value=np.nan)
+        if np.ma.isMaskedArray(values):
+            return values.astype(np.float64).filled(np.nan)
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold real numbers, but: {error}") from None
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    first = node
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not (isinstance(node, list) and isinstance(first, numbers.Number)):
+        return False
+    try:
+        return np.asarray(node).dtype.kind in "biuf"
+    except ValueError:  # A ragged list, such as [bias, weights], is a pytree.
+        return False
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each array of a parameter pytree lies in one flat vector.
+
+    `fixed` holds the leaves that are not arrays, such as the activations of an Equinox module.
+    """
+
+    structure: Any
+    shapes: tuple[tuple[int, ...] | None, ...]
+    fixed: tuple[Any, ...]
+
+    def unflatten(self, flat: Any) -> Any:
+        """The pytree whose leaves are slices of `flat`'s first axis. Further axes are kept."""
+        leaves, start = [], 0
+        for shape, fixed in zip(self.shapes, self.fixed, strict=True):
+            stop = start + (0 if shape is None else math.prod(shape))
+            leaves.append(
+                fixed if shape is None else flat[start:stop].reshape(shape + flat.shape[1:])[()]
+            )
+            start = stop
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def flatten(params: Any) -> tuple[np.ndarray, Layout, list[str]]:
+    """The flat vector, its layout, and a name for each entry."""
+    named, structure = jax.tree.flatten_with_path(as_arrays(params, integers=False))
+    arrays = [(path, np.asarray(leaf)) for path, leaf in named if is_array(leaf)]
+    flat = np.concatenate([np.zeros(0), *(leaf.ravel() for _, leaf in arrays)])
+    if not (flat.size and np.isfinite(flat).all()):
+        raise ValueError("The starting values must be one or more finite numbers.")
+    names = [
+        (jax.tree_util.keystr(path, simple=True, separator=".") or "params")
+        + (str(list(index)) if index else "")
+        for path, leaf in arrays
+        for index in np.ndindex(leaf.shape)
+    ]
+    shapes = tuple(leaf.shape if is_array(leaf) else None for _, leaf in named)
+    fixed = tuple(None if is_array(leaf) else leaf for _, leaf in named)
+    return flat, Layout(structure, shapes, fixed), names
+
+
+def identity_of(function: Callable[..., Any]) -> Any:
+    """What a function is known by. A lambda in a loop is a new object with the same code."""
+    return function.__code__ if inspect.isfunction(function) else type(function)

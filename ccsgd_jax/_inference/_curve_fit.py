@@ -1,0 +1,162 @@
+"""`curve_fit`: a curve through points with errors in x and y."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ccsgd_jax._arguments import require_non_negative
+from ccsgd_jax._inference._arrays import flatten
+from ccsgd_jax._inference._curve_data import Curve, read_errors, read_parameters, read_points
+from ccsgd_jax._inference._curve_weights import (
+    Tangent,
+    inverse_variances,
+    scatter_variance,
+    tangent,
+)
+from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
+from ccsgd_jax._inference._laws import row_covariances
+from ccsgd_jax._inference._naive import minimise
+from ccsgd_jax._inference._newton import Box
+from ccsgd_jax._inference._plots import Points
+from ccsgd_jax._inference._prediction import TreeModel
+from ccsgd_jax._inference._replicates import lone_readings
+from ccsgd_jax._inference._result import FitResult
+from ccsgd_jax._inference._sandwich import cluster_codes, sandwich
+from ccsgd_jax._inference._setup import gather_rows, trace
+
+# Any weights give a consistent fit, so they need not be iterated far.
+_REWEIGHTINGS = 5
+_SETTLED = 0.01
+
+
+def curve_fit(
+    f: Callable[..., Any],
+    x: Any,
+    y: Any,
+    p0: Any = None,
+    *,
+    x_err: Any,
+    y_err: Any = None,
+    bounds: Any = None,
+    scatter: float | None = None,
+    cluster: Any = None,
+) -> FitResult:
+    """Fit y = f(true x, *p) to points whose x is measured with error.
+
+    It solves the complex correction of Σ wᵢ (yᵢ − f(xᵢ))², with the weights
+    wᵢ = 1 / (y_errᵢ² + scatter² + x_errᵢ² · mean f′²). Unlike orthogonal distance regression,
+    this is consistent on curves and under intrinsic scatter.
+
+    Args:
+        f: `f(x, *p)`, as in `scipy.optimize.curve_fit`, but written with `jax.numpy`.
+        x: of shape (n,), or (k, n) for k inputs.
+        y: of shape (n,).
+        p0: starting values. By default, all ones.
+        x_err: the SD of x's error, as a number or one for each point; zeros are allowed. Or a law
+            from `ccsgd.noise`. For several inputs, a tuple with one of these for each, an array
+            like x, or one law for rows of k values.
+        y_err: the SD of y's error, as a number or one for each point. It only sets the weights.
+        bounds: `(lower, upper)`, each a number or one for each parameter.
+        scatter: the SD of y around the curve beyond `y_err`. By default it is estimated.
+        cluster: a label for each point. Points with the same label may be dependent.
+
+    Raises:
+        FitError: if there is no root, or the correction does not converge.
+
+    Examples:
+        >>> import numpy as np, jax.numpy as jnp, ccsgd_jax as ccsgd
+        >>> rng = np.random.default_rng(0)
+        >>> z = rng.normal(size=5000)
+        >>> x, y = z + rng.normal(0, 0.4, 5000), 2 * np.sin(1.2 * z) + rng.normal(0, 0.2, 5000)
+        >>> result = ccsgd.curve_fit(lambda x, a, k: a * jnp.sin(k * x), x, y, [1, 1], x_err=0.4)
+        >>> print(result.naive.round(1), result.params.round(1))
+        [1.8 1. ] [2.  1.2]
+    """
+    x, y, law, rows_last = read_points(x, y, x_err)
+    known = read_errors(y_err, "y_err", len(y)) ** 2
+    start, box, names = read_parameters(f, p0, bounds)
+    require_non_negative(scatter=scatter or 0)
+    codes, curve = cluster_codes(cluster, len(y)), Curve(f, rows_last)
+    with jax.enable_x64(True):
+        start, layout, _ = flatten(start)
+        rows = gather_rows(x, (), law)
+        model = functools.partial(tangent, trace(curve, layout, start, rows, f), rows)
+        weights, covariances = inverse_variances(known), row_covariances(rows.tree[0][0], x)
+        theta = _least_squares(model, y, weights, start, box)
+        at = model(theta)
+        propagated = at.propagated(covariances)
+        squares, naive, objective = (y - at.values) ** 2 - propagated, None, None
+        for _ in range(_REWEIGHTINGS):
+            leverages = at.leverages(weights, ~box.touches(theta))
+            squares = (squares + propagated) / (1 - leverages) - propagated
+            spread = (
+                scatter_variance(squares, known, propagated, len(y) - len(theta))
+                if scatter is None
+                else scatter**2
+            )
+            updated = inverse_variances(known + spread + propagated)
+            if naive is not None and np.abs(np.log(updated / weights)).max() < _SETTLED:
+                break
+            weights = updated
+            rows = gather_rows(x, (y, weights), law)
+            objective = objective or trace(curve.loss, layout, start, rows, f)
+            rungs = ladder(objective, rows, start)
+            naive = minimise(rungs[0].equations, naive.theta if naive else theta, box, names)
+            root = climb(rungs, naive, box)
+            theta, at = root.theta, model(root.theta)
+            propagated = at.propagated(covariances)
+            squares = root.equations.losses(theta) / weights  # type: ignore[attr-defined]
+        # With few points, the plain sandwich is too small: each residual has shrunk by its leverage.
+        uncertainty = sandwich(
+            root,
+            codes,
+            inflation=None if codes is not None else 1 / (1 - leverages),
+            nuisance=lone_readings(root),
+        )
+        seen = np.asarray(law.observed(x))  # type: ignore[arg-type]
+    points = None
+    if seen.ndim == 1:
+        points = Points(
+            seen, y, np.broadcast_to(np.sqrt(covariances[:, 0, 0]), len(y)), np.sqrt(known)
+        )
+    result = FitResult(
+        root,
+        uncertainty,
+        TreeModel(names, layout, curve.predict),
+        root.naive.theta,
+        estimator_name(root, "weighted least squares"),
+    )
+    return dataclasses.replace(result, scatter=float(np.sqrt(spread)), _points=points)
+
+
+def _least_squares(
+    model: Callable[[np.ndarray], Tangent],
+    y: np.ndarray,
+    weights: np.ndarray,
+    start: np.ndarray,
+    box: Box,
+) -> np.ndarray:
+    """SciPy's own search, so that starting values that work there find the same minimum here."""
+    from scipy.optimize import least_squares
+
+    root_weights, latest = np.sqrt(weights), {}
+
+    def residuals(theta: np.ndarray) -> np.ndarray:
+        latest[0] = theta.copy(), model(theta)
+        return root_weights * (latest[0][1].values - y)
+
+    def jacobian(theta: np.ndarray) -> np.ndarray:
+        if not np.array_equal(theta, latest[0][0]):
+            residuals(theta)
+        return root_weights[:, None] * latest[0][1].by_params
+
+    if not (np.isfinite(residuals(start)).all() and np.isfinite(jacobian(start)).all()):
+        return start  # `minimise` explains.
+    method = "trf" if np.isfinite(box).any() else "lm"
+    with np.errstate(all="ignore"):
+        found = least_squares(residuals, start, jacobian, box, method, x_scale="jac", gtol=1e-14)
+    return found.x

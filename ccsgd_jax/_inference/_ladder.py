@@ -1,0 +1,165 @@
+"""Solve a corrected loss with ever finer rules, until the next rule confirms the solution."""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+import jax
+import numpy as np
+
+from ccsgd_jax import rules
+from ccsgd_jax._continuation import Kind
+from ccsgd_jax._inference._equations import FitError, Path
+from ccsgd_jax._inference._loss_equations import LossEquations, batch_loss
+from ccsgd_jax._inference._naive import Minimum
+from ccsgd_jax._inference._newton import Box, standard_error
+from ccsgd_jax._inference._objective import Objective
+from ccsgd_jax._inference._reduction import Reduction
+from ccsgd_jax._inference._replicates import with_known_covariance
+from ccsgd_jax._inference._root import Root, follow
+from ccsgd_jax._inference._rows import Chunk, Rows, chunk_size
+from ccsgd_jax._problem import Problem
+
+# Nodes in each direction of the Gauss rules, by the number of directions.
+_NODES = {1: (8, 16, 32, 64), 2: (6, 10, 16, 32), 3: (4, 6, 10, 16), 4: (4, 6, 8), 5: (3, 4, 5)}
+_LARGEST_EXACT = 5000
+_PROBE_ROWS = 7
+
+
+@dataclasses.dataclass(frozen=True)
+class Rung:
+    """Equations, and others that must agree with them. An exact rule needs none.
+
+    An `unbiased` rule is random, and its error is part of the sandwich. It only has to be small.
+    If there are `witnesses`, one of them must hold as well.
+    """
+
+    equations: LossEquations
+    check: LossEquations | None = None
+    unbiased: bool = False
+    witnesses: tuple["Rung", ...] = ()
+
+    def holds(self, theta: np.ndarray, share: float, basis: np.ndarray) -> bool:
+        """Whether both rules give the same scores, row by row.
+
+        Near a pole, two rules can agree in the mean by chance, and both be biased. They do not
+        agree on the rows that lie nearest to it.
+        """
+        if self.check is None or share == 0:
+            return True
+        if self.witnesses and not any(rung.holds(theta, share, basis) for rung in self.witnesses):
+            return False
+        rows, size, gap, shift = self.equations.rows, 0.0, 0.0, np.zeros(len(theta))
+        ours = self.equations.scores(theta, basis, share)
+        theirs = self.check.scores(theta, basis, share, alone=True)
+        for (_, scores), (_, checks) in zip(ours, theirs, strict=True):
+            size += np.vdot(scores, scores) / rows
+            gap += np.vdot(checks - scores, checks - scores) / rows
+            shift += (checks - scores).sum(axis=0) / rows
+        error = standard_error(np.array([[size]]), rows, theta, basis)
+        gap = math.sqrt(gap / len(theta) / rows) / error  # As a share of the scores' own spread.
+        if self.unbiased:
+            return gap <= 0.4  # Then the draws widen the intervals by at most 4%.
+        return gap <= min(0.05, 0.5 / math.sqrt(rows)) and np.linalg.norm(shift) <= 0.05 * error
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What decides the rules for a loss. `width` counts one row's intermediate numbers."""
+
+    kind: Kind
+    dimension: int
+    exact_nodes: float
+    gaussian: bool
+    only_draws: bool
+    width: float
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _classify(objective: Objective, theta: jax.Array, chunk: Chunk) -> Traits:
+    """Only ever traced, so that JAX caches the answer. A loss with a kink is refused here."""
+    losses, omega, inputs = batch_loss(objective, chunk)
+    problem = Problem(losses, omega, theta, inputs, (np.ones(_PROBE_ROWS),))
+    space, width = problem.space, problem.program.footprint / _PROBE_ROWS + len(theta)
+    nodes = rules.Exact.evaluations(space) if problem.sources else 1
+    only_draws = bool(space.why_only_draws or (problem.sources and space.interacting))
+    return Traits(problem.kind, space.dimension, nodes, space.is_gaussian, only_draws, width)
+
+
+def ladder(
+    objective: Objective, rows: Rows, theta: np.ndarray, reduction: Reduction | None = None
+) -> list[Rung]:
+    """The rules worth trying on a loss, cheapest first."""
+    traits = _classify.eval_shape(objective, theta, rows.blank(_PROBE_ROWS))
+
+    def under(rule: rules.Rule, nodes: float, seed: int = 0) -> LossEquations:
+        size = chunk_size(len(theta) * nodes * traits.width)
+        return LossEquations(objective, rows, reduction or Reduction(), rule, size, seed)
+
+    d, rungs = traits.dimension, []
+    if not traits.only_draws:
+        if traits.exact_nodes <= _LARGEST_EXACT:
+            return [Rung(under(rules.Exact(), traits.exact_nodes))]
+        for pair in itertools.pairwise(_NODES.get(d, ())):
+            # Both see the same chunks.
+            coarse, fine = (under(rules.Gauss(nodes), pair[1] ** d / 4) for nodes in pair)
+            rungs.append(Rung(coarse, fine))
+    unbiased, witnesses = traits.kind <= Kind.EXPONENTIAL, []
+    if not unbiased and (known := with_known_covariance(rows)):
+        # Two readings have one contrast, so two sets of draws would agree even at a pole.
+        twin = dataclasses.replace(objective, skeleton=known.skeleton)
+        unbiased, witnesses = True, ladder(twin, known, theta, reduction)
+    for repeats in (1, 8, 64) if unbiased or not rungs else ():
+        rule: rules.Rule = rules.MonteCarlo(8 * repeats)
+        nodes = 8 * repeats
+        if traits.gaussian and not traits.only_draws:
+            rule, nodes = rules.SphericalRadial(3, repeats), 1 + d * repeats
+        rungs.append(
+            Rung(under(rule, nodes), under(rule, nodes, seed=1), unbiased, tuple(witnesses))
+        )
+    return rungs
+
+
+def climb(rungs: list[Rung], naive: Minimum, box: Box) -> Root:
+    """The first solution whose rule holds. If a root ends, the rule must hold there too."""
+    for rung in rungs:
+        path, root = _attempt(rung, naive, box)
+        if rung.holds(path.estimates[-1], path.shares[-1], naive.basis):
+            if isinstance(root, FitError):
+                raise root
+            return root
+    path = max((_sound_part(rung, naive, box) for rung in rungs[:3]), key=lambda p: p.shares[-1])
+    raise FitError(
+        f"The correction does not converge beyond {int(100 * path.shares[-1])}% of the error "
+        "variance: finer rules keep changing it. The loss has a pole or a branch point too near "
+        "the data (as sigmoid, log-loss, log, sqrt and division do), or grows or oscillates too "
+        "fast for this noise. Use an entire loss from ccsgd.losses, or `glm` for a logistic model. "
+        "The error's `.path` holds the estimates up to that point.",
+        path,
+    )
+
+
+def _attempt(
+    rung: Rung, naive: Minimum, box: Box, longest: float = 1
+) -> tuple[Path, Root | FitError]:
+    try:
+        root = follow(rung.equations, naive, box, longest)
+    except FitError as error:
+        assert error.path is not None
+        return error.path, error
+    return root.path, root
+
+
+def _sound_part(rung: Rung, naive: Minimum, box: Box) -> Path:
+    """The start of the path, as far as the rule holds."""
+    path, _ = _attempt(rung, naive, box, longest=1 / 16)
+    points = zip(path.estimates, path.shares, strict=True)
+    sound = len(list(itertools.takewhile(lambda point: rung.holds(*point, naive.basis), points)))
+    return Path(path.shares[:sound], path.estimates[:sound])
+
+
+def estimator_name(root: Root, loss: str) -> str:
+    assert isinstance(root.equations, LossEquations)
+    return f"complex correction of {loss}, by {root.equations.rule!r}"

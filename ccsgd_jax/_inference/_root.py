@@ -1,0 +1,91 @@
+"""Follow the root of the corrected equations from the naive fit, along the noise's variance.
+
+A corrected loss can be unbounded below, so minimising it runs away. The estimate is the local root
+that is joined to the naive fit.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from ccsgd_jax._inference._equations import Equations, Evaluation, FitError, Path
+from ccsgd_jax._inference._naive import Minimum
+from ccsgd_jax._inference._newton import CONVERGED, NEGLIGIBLE, Box, newton_step, standard_error
+
+# Each Newton step must be this much shorter than the last, which keeps to one branch of roots.
+_CONTRACTION = 0.6
+_SMALLEST_STRIDE = 2.0**-9
+
+
+@dataclasses.dataclass(frozen=True)
+class Root:
+    """A solution at the end of `path`, with the `evaluation` there in the naive fit's basis."""
+
+    equations: Equations
+    naive: Minimum
+    box: Box
+    path: Path
+    evaluation: Evaluation
+
+    @property
+    def theta(self) -> np.ndarray:
+        return self.path.estimates[-1]
+
+
+def follow(equations: Equations, naive: Minimum, box: Box, longest: float = 1.0) -> Root:
+    """Follow the root in strides of at most `longest`, or raise a `FitError` where it ends."""
+    shares, estimates, stride = [0.0], [naive.theta], longest
+    # With large counts, a conditional score does most of its moving at minute shares.
+    while stride >= _SMALLEST_STRIDE * max(shares[-1], 1e-9):
+        share, guess = min(shares[-1] + stride, 1.0), estimates[-1]
+        if len(shares) > 1:
+            slope = (estimates[-1] - estimates[-2]) / (shares[-1] - shares[-2])
+            guess = np.clip(guess + slope * (share - shares[-1]), box.lower, box.upper)
+        found = _correct(equations, guess, share, naive.basis, box)
+        stride = share - shares[-1]
+        if found is None:
+            stride /= 2
+            continue
+        shares.append(share)
+        estimates.append(found[0])
+        if share == 1.0:
+            return Root(equations, naive, box, _path(shares, estimates), found[1])
+        stride = min(2 * stride, longest)
+    raise FitError(
+        "The corrected equations have no root: the estimate ceases to exist once "
+        f"{int(100 * shares[-1])}% of the error variance is corrected. Either the stated errors are "
+        "too large (check that variances and standard deviations are not confused), or there are "
+        "too few rows for this much noise and this model. The error's `.path` holds the estimates "
+        "up to that point.",
+        _path(shares, estimates),
+    )
+
+
+def _correct(
+    equations: Equations, theta: np.ndarray, share: float, basis: np.ndarray, box: Box
+) -> tuple[np.ndarray, Evaluation] | None:
+    """Newton's method, abandoned as soon as it does not contract towards a stable root."""
+    previous = np.inf
+    while (here := equations.evaluate(theta, share, basis)).finite:
+        try:
+            step = newton_step(theta, here.score, here.jacobian, basis, box)
+        except np.linalg.LinAlgError:
+            return None
+        # Past a fold, the nearest root is a saddle.
+        jacobian = step.free.T @ here.jacobian @ step.free
+        if (np.linalg.eigvals(jacobian).real < 1e-12).any():
+            return None
+        bread = np.linalg.solve(jacobian, step.free.T)
+        error = standard_error(bread @ here.meat @ bread.T, equations.rows, theta, basis)
+        stalled = step.length > _CONTRACTION * previous
+        tolerance = NEGLIGIBLE if stalled or share < 1.0 else CONVERGED
+        if step.length <= tolerance * error:
+            return step.theta, here
+        if stalled:
+            return None
+        theta, previous = step.theta, step.length
+    return None
+
+
+def _path(shares: list[float], estimates: list[np.ndarray]) -> Path:
+    return Path(np.array(shares), np.array(estimates))
