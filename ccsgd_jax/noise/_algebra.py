@@ -71,7 +71,7 @@ class Scaled(Law):
         return self.law.observed(inputs)
 
     def components(self, inputs: jax.Array) -> list[Component]:
-        check_broadcast(jnp.shape(self.scale), jnp.shape(self.observed(inputs)))
+        check_broadcast(np.shape(self.scale), np.shape(self.observed(inputs)))
         parts = self.law.components(inputs)
         return [] if self.vanishes else [self._scaled(part) for part in parts]
 

@@ -49,7 +49,7 @@ class LinearMap(Law):
             )
 
     def components(self, inputs: jax.Array) -> list[Component]:
-        shape = jnp.shape(inputs)
+        shape = np.shape(inputs)
         check_matrix(self.factor.shape, shape)
         sources = jnp.zeros((*shape[:-1], self.factor.shape[-1]))
         return [mix(self.factor, part) for part in self.law.components(sources)]
@@ -95,7 +95,7 @@ class Columns(Law):
         self.laws = tuple(law for _, law in merged)
 
     def components(self, inputs: jax.Array) -> list[Component]:
-        shape = jnp.shape(inputs)
+        shape = np.shape(inputs)
         if not shape or shape[-1] < self.width or (self.all_listed and shape[-1] > self.width):
             raise ValueError(
                 f"noise.Columns describes {self.width} columns, but the inputs have shape {shape}. "

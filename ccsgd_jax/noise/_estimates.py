@@ -22,7 +22,7 @@ def _as_data(values: Any, name: str) -> np.ndarray:
     """Float64 data in which NaN marks what is missing."""
     if hasattr(values, "to_numpy"):
         values = values.to_numpy(dtype=float, na_value=np.nan)
-    data = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    data: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
     if np.isinf(data).any():
         raise ValueError(f"{name} has infinite entries. Mark missing values with NaN.")
     return data

@@ -82,8 +82,8 @@ class _MgfUnit(CustomUnit):
 
     def exact_moments(self, order: int) -> list[Fraction]:
         moments = self._first(self._series[0], order)
-        odd = range(1, order + 1, 2)
-        for k in odd if np.allclose(*self.mgf(np.array([-1.0, 1.0])), 1e-13, 0) else odd[:1]:
+        odd, (left, right) = range(1, order + 1, 2), self.mgf(np.array([-1.0, 1.0]))
+        for k in odd if math.isclose(left.real, right.real, rel_tol=1e-13) else odd[:1]:
             moments[k] = Fraction(0)
         return moments
 

@@ -83,7 +83,7 @@ class Gaussian(Law):
         self.diagonal = Independent(NORMAL, std, "std")
 
     def components(self, inputs: jax.Array) -> list[Component]:
-        shape = jnp.shape(inputs)
+        shape = np.shape(inputs)
         if self.matrix_shape:
             check_matrix(self.matrix_shape, shape)
         if self.diagonal is not None:

@@ -43,6 +43,10 @@ class _Listed(Law):
 
 def as_laws(omega: Any) -> Any:
     """`omega` as a pytree of laws and None: numbers are variances, and matrices covariances."""
+    if isinstance(omega, jax.core.Tracer) and omega.ndim == 0:
+        # When all of V is this small it acts as a complex step, which gives the derivative with
+        # respect to omega at 0 that the square root would lose.
+        omega = omega + jnp.where(omega == 0, 1e-30, 0) * jnp.ones((), jnp.float32)
 
     def convert(leaf: Any) -> Law:
         if isinstance(leaf, Law):
@@ -72,6 +76,7 @@ def laws_by_leaf(laws: Any, inputs: Any) -> list[Law | None]:
         # Beside real measurements, integers are labels, indices and masks.
         inexact = [_is_inexact(leaf) for leaf in jax.tree.leaves(inputs)]
         return [laws if noisy or not any(inexact) else None for noisy in inexact]
+    structure: Any
     children, structure = jax.tree.flatten(laws, is_leaf=lambda node: node is not laws)
     if sequence and type(laws) in (list, tuple):
         structure, inputs = jax.tree.structure([0] * len(laws)), list(inputs)

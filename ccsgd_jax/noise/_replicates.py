@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ccsgd_jax._runtime import when_positive
 from ccsgd_jax.noise._base import Component, Law
 from ccsgd_jax.noise._estimates import estimate_from_replicates, readings_axis
 from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
@@ -37,7 +38,7 @@ class Replicates(Law):
     NaN marks a missing value. A row with two or more whole readings uses just those. Any other
     row uses all its values, and is taken to have the same covariance as the rest: it borrows the
     residual of a random row of the batch, or uses `pooled`. With neither, or with no value at all
-    for a feature, the result is an error, or NaN under `jit`.
+    for a feature, an error is raised (under `jit`, when the step runs).
 
     Args:
         axis: the axis of the readings. The first of the other axes counts rows.
@@ -76,12 +77,12 @@ class Replicates(Law):
         readings, seen = self._read(inputs), self._seen_shape(inputs)
         rows, count = readings.paired.shape[:2]
         borrows = self.pooled is None
-        _check_enough(readings, borrows)
+        checked = _check_enough(readings, borrows)
         # Shape (k, m) may be one row of m correlated features. One contrast serves either way.
-        by_row = len(seen) > 1 or readings_axis(self.axis, jnp.shape(inputs)) > 0
+        by_row = len(seen) > 1 or readings_axis(self.axis, np.shape(inputs)) > 0
 
         def spread(draws: jax.Array) -> jax.Array:
-            return _partner(readings, draws, borrows).reshape(seen)
+            return _partner(readings, draws, borrows).reshape(seen) + checked
 
         shape = (rows if by_row else 1, count + borrows)
         parts = [Component(NORMAL, shape, spread, by_row, linear=False)]
@@ -109,12 +110,12 @@ class Replicates(Law):
         return self
 
     def _seen_shape(self, inputs: jax.Array) -> tuple[int, ...]:
-        shape = jnp.shape(inputs)
+        shape = np.shape(inputs)
         axis = readings_axis(self.axis, shape)
         return shape[:axis] + shape[axis + 1 :]
 
     def _read(self, inputs: jax.Array) -> _Readings:
-        values = jnp.moveaxis(inputs, readings_axis(self.axis, jnp.shape(inputs)), 0)
+        values = jnp.moveaxis(inputs, readings_axis(self.axis, np.shape(inputs)), 0)
         values = values.reshape(len(values), -1) if values.ndim == 1 else values
         features = (-1, 1) if self.independent else (1, -1)
         return _summarise(values.swapaxes(0, 1).reshape(*values.shape[1::-1], *features))
@@ -138,18 +139,22 @@ def _summarise(values: jax.Array) -> _Readings:
     )
 
 
-def _check_enough(readings: _Readings, borrows: bool) -> None:
-    if isinstance(readings.weights, jax.core.Tracer):
-        return
-    if not readings.weights.any(axis=1).all():
+def _check_enough(readings: _Readings, borrows: bool) -> jax.Array:
+    """Raises, when the values are known, if a row cannot be corrected. Returns a zero to use."""
+    empty = ~readings.weights.any(axis=1).all()
+    stranded = borrows and ~_can_borrow(readings).all()
+    return when_positive(jnp.where(empty, 2, stranded), _refuse)
+
+
+def _refuse(code: float) -> None:
+    if code == 2:
         raise ValueError("Some row has no reading at all of a feature. Leave such rows out.")
-    if borrows and not _can_borrow(readings).all():
-        raise ValueError(
-            "Some rows have fewer than two whole readings, and too few rows of this batch have "
-            "more to estimate their error from. Pass noise.Replicates(pooled="
-            "noise.estimate_from_replicates(all_readings)), or independent=True if features are "
-            "read separately. Repeat a feature that has no error in every reading."
-        )
+    raise ValueError(
+        "Some rows have fewer than two whole readings, and too few rows of this batch have "
+        "more to estimate their error from. Pass noise.Replicates(pooled="
+        "noise.estimate_from_replicates(all_readings)), or independent=True if features are "
+        "read separately. Repeat a feature that has no error in every reading."
+    )
 
 
 def _can_borrow(readings: _Readings) -> jax.Array:
@@ -195,8 +200,7 @@ def _borrowed(readings: _Readings, counts: jax.Array, draws: jax.Array) -> jax.A
     lender = lenders[(start + count * turn) % supply, group]
     lent = errors.reshape(rows * count, groups, -1)[lender, group]
     signed = jnp.where(draws[:, :count, None, None] < 0, -lent, lent)
-    total = (readings.weights.astype(draws.dtype) * signed).sum(axis=1, keepdims=True)
-    return jnp.where(_can_borrow(readings), total, jnp.nan)
+    return (readings.weights.astype(draws.dtype) * signed).sum(axis=1, keepdims=True)
 
 
 def _averaged(part: Component, weights: jax.Array, seen: tuple[int, ...]) -> Component:

@@ -15,7 +15,7 @@ def as_real(value: Any, name: str) -> Array:
     """`value` as finite float64 NumPy or, if it is traced, as floats that are finite or NaN."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     try:
-        array = jnp.asarray(value) if traced else np.asarray(value)
+        array: Any = jnp.asarray(value) if traced else np.asarray(value)
         if array.dtype.kind in "cSUmM" or value is None:
             raise TypeError(f"got {value!r}")
         array = array.astype(jnp.result_type(array, jnp.float32) if traced else np.float64)
@@ -91,8 +91,8 @@ class Independent(Law):
         self.columns = noisy_columns(self.scale)
 
     def components(self, inputs: jax.Array) -> list[Component]:
-        shape = jnp.shape(inputs)
-        check_broadcast(jnp.shape(self.scale), shape)
+        shape = np.shape(inputs)
+        check_broadcast(np.shape(self.scale), shape)
         if self.columns == ():
             return []
         columns = self.columns if len(shape) > 1 else None  # A lone axis counts rows.

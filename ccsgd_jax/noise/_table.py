@@ -34,7 +34,8 @@ class _TableUnit(CustomUnit):
         return list(_table_moments(self, order))
 
     def mgf(self, s: np.ndarray) -> np.ndarray:
-        return sum(p * np.exp(s * u) for u, p in zip(self.values, self.chances, strict=True))
+        terms = (p * np.exp(s * u) for u, p in zip(self.values, self.chances, strict=True))
+        return sum(terms, np.zeros(()))
 
     def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         values, chances = jnp.array(self.values, dtype), jnp.array(self.chances, dtype)
