@@ -55,7 +55,7 @@ def _init_convolutional() -> list[jax.Array]:
 
 def perceptron(widths: tuple[int, ...], activation: Callable[..., jax.Array]) -> Model:
     def loss(layers: Any, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.mean((network(layers, x, activation) - y) ** 2)
+        return jnp.mean((network(layers, x, activation)[:, 0] - y) ** 2)
 
     exact = activation is jnp.sin and len(widths) == 3
     return Model(loss, lambda: init_network(jax.random.key(0), widths), widths[:1], not exact)

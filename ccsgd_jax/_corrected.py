@@ -1,6 +1,5 @@
 """The corrected loss: where a noise law, a continuation and a rule meet."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ccsgd_jax._chunks import sum_over
 from ccsgd_jax._continuation import (
     GrowthControl,
     Kind,
@@ -23,12 +23,9 @@ from ccsgd_jax._problem import Problem
 from ccsgd_jax._reduction import reduce_noise
 from ccsgd_jax._tails import check_tails
 from ccsgd_jax.noise._omega import as_laws
-from ccsgd_jax.rules._base import LARGEST_DEGREE, Node, Nodes, Rule
+from ccsgd_jax.rules._base import LARGEST_DEGREE, Node, Rule
 from ccsgd_jax.rules._choice import choose
 from ccsgd_jax.rules._monte_carlo import MonteCarlo
-
-# How many intermediate numbers the nodes that are evaluated together may hold.
-_CHUNK_FOOTPRINT = 2**26
 
 
 class Estimate(NamedTuple):
@@ -142,7 +139,7 @@ def estimate(
         mean = jnp.sum(weight) * jnp.mean(loss.re, dtype=_accumulator(loss.re))
         return mean, jnp.zeros_like(mean, jnp.float32) if loss.gauge is None else loss.gauge
 
-    loss, controlled = _sum_over(nodes, evaluate, _CHUNK_FOOTPRINT // max(program.footprint, 1))
+    loss, controlled = sum_over(nodes.total, evaluate, program)
     result = Estimate(loss, exact and nodes.unbiased and control is None, controlled)
     if exact and growth is None and (watched := check_tails(problem, nodes.random)):
         # A factor, unlike a term, stays in the gradient.
@@ -189,23 +186,3 @@ def _displacement(problem: Problem) -> tuple[Program, Callable[[Node, Mode], lis
         ]
 
     return problem.program, inputs_at
-
-
-def _sum_over(
-    nodes: Nodes, evaluate: Callable[[jax.Array], tuple[jax.Array, jax.Array]], together: int
-) -> tuple[jax.Array, jax.Array]:
-    """The sum of the nodes' losses and the largest of their gauges, `together` at a time."""
-
-    def chunk(indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-        losses, gauges = jax.vmap(evaluate)(jnp.minimum(indices, nodes.total - 1))
-        return jnp.sum(jnp.where(indices < nodes.total, losses, 0)), gauges.max()
-
-    if nodes.total == 1:
-        return evaluate(jnp.zeros((), jnp.int32))
-    if nodes.total <= together:
-        losses, gauges = jax.vmap(evaluate)(jnp.arange(nodes.total, dtype=jnp.int32))
-        return losses.sum(), gauges.max()
-    chunks = math.ceil(nodes.total / max(together, 1))
-    indices = jnp.arange(chunks * math.ceil(nodes.total / chunks), dtype=jnp.int32)
-    losses, gauges = lax.map(jax.checkpoint(chunk, prevent_cse=False), indices.reshape(chunks, -1))
-    return losses.sum(), gauges.max()

@@ -1,13 +1,14 @@
 """Random keys for V.
 
-The bits are those of JAX's default generator, Threefry-2x32. JAX runs its rounds as a loop on a
-CPU, which costs more than a small model's whole step; here they are unrolled, so that they fuse.
-(JAX's Philox is unrolled, but in 0.10 it does not compile for several devices.)
+On a CPU, JAX's default generator costs more than a small model's whole step, to compile and to
+run, and XLA repeats it in each kernel that reads the draws. V needs good statistics but no
+secrecy, so its bits come from a keyed multiply-xorshift permutation of a counter.
 """
 
 import functools
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,40 +17,37 @@ import numpy as np
 from jax import lax
 from jax.extend.random import define_prng_impl
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = np.uint32(0x1BD11BDA)
+# The shifts and odd multipliers of Chris Wellons's triple32 integer hash (hash-prospector).
+_ROUNDS = ((17, 0xED5AD4BB), (11, 0xAC4C1B51), (15, 0x31848BAB))
+_LAST_SHIFT = 14
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
-def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
-    x, y = schedule[0], counter + schedule[1]
-    for group in range(1, 6):
-        for bits in map(np.uint32, _ROTATIONS[(group - 1) % 2]):
-            x = x + y
-            y = x ^ (y << bits | y >> np.uint32(32 - bits))
-        x, y = x + schedule[group % 3], y + (schedule[(group + 1) % 3] + np.uint32(group))
-    return x, y
+def _permuted(words: jax.Array, keys: Sequence[Any]) -> jax.Array:
+    """A permutation of the 32-bit words, with one key for each round."""
+    for (shift, multiplier), key in zip(_ROUNDS, keys, strict=True):
+        words = lax.add(words, key)
+        words = lax.bitwise_xor(words, lax.shift_right_logical(words, np.uint32(shift)))
+        words = lax.mul(words, np.uint32(multiplier))
+    return lax.bitwise_xor(words, lax.shift_right_logical(words, np.uint32(_LAST_SHIFT)))
+
+
+@jax.jit
+def _fold_in(key: jax.Array, data: jax.Array) -> jax.Array:
+    first = _permuted(key[0], (_GOLDEN, key[1], data.astype(jnp.uint32) * _GOLDEN))
+    return jnp.stack([first, key[1] + first * _GOLDEN])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
-    x, y = _threefry(key, lax.iota(jnp.uint32, math.prod(shape)).reshape(shape))
+    # Keys that differ by little, as seeds and counts do, must give unrelated round keys.
+    first = _permuted(key[0], (_GOLDEN, key[1], _GOLDEN))
+    keys = first, key[1] + first * _GOLDEN, first ^ key[0]
+    counter = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    bits = _permuted(counter, keys).astype(f"uint{width}")
     if width == 64:
-        return x.astype(jnp.uint64) << np.uint64(32) | y.astype(jnp.uint64)
-    return (x ^ y).astype(f"uint{width}")
-
-
-def _scrambled(word: jax.Array) -> jax.Array:
-    for _ in range(2):
-        word = (word ^ word >> np.uint32(16)) * _GOLDEN
-    return word
-
-
-def _fold_in(key: jax.Array, data: jax.Array) -> jax.Array:
-    # A cipher's keys need only differ, so a light one-to-one mix is enough.
-    first = _scrambled(key[0] + _PARITY) + _scrambled(key[1] ^ data.astype(jnp.uint32))
-    return jnp.stack([first, _scrambled(first) + key[1]])
+        bits = bits << np.uint64(32) | _permuted(~counter, keys).astype(jnp.uint64)
+    return bits
 
 
 def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -63,7 +61,7 @@ _GENERATOR = define_prng_impl(
     split=_split,
     random_bits=_random_bits,
     fold_in=_fold_in,
-    name="unrolled_threefry",
+    name="multiply_xorshift",
 )
 
 

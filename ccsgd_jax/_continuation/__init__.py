@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from . import _control_flow, _custom_derivatives, _idioms, _rewrites
 from ._bottleneck import Bottleneck, narrowest
 from ._builder import Builder, Handler
@@ -26,6 +28,7 @@ __all__ = [
     "Trait",
     "constant_output",
     "continuation",
+    "hoisted",
     "locate",
     "narrowest",
     "needs_growth_control",
@@ -47,3 +50,20 @@ def constant_output(jaxpr: Any) -> Any:
     """The value of a jaxpr's first output if it depends on no input and no tracer; else None."""
     program = continuation(jaxpr, [None] * len(open_jaxpr(jaxpr)[0].invars))
     return constant_value(program.outputs[0], program.steps)
+
+
+def hoisted(jaxpr: Any) -> tuple[list[Any], Program]:
+    """Evaluates all of a jaxpr that its inputs do not affect.
+
+    Returns those values, and the program of the rest, which takes them before the jaxpr's inputs.
+    """
+    program = continuation(jaxpr, [None] * len(open_jaxpr(jaxpr)[0].invars))
+    varying, fixed = set(program.inputs), {}
+    for step in program.steps:
+        if varying.intersection(step.inputs):
+            fixed.update(dict.fromkeys(node for node in step.inputs if node not in varying))
+            varying.update(step.outputs)
+    fixed.update(dict.fromkeys(node for node in program.outputs if node not in varying))
+    shared = [node for node in fixed if node.step or isinstance(node.value, jax.Array)]
+    values = Program([], shared, program.steps, effects=False)(Mode(), [])
+    return values, Program([*shared, *program.inputs], program.outputs, program.steps)

@@ -1,4 +1,8 @@
-"""The continuation of each elementary function, with its derivative formed from the same terms."""
+"""The continuation of each elementary function, with its derivative formed from the same terms.
+
+Results end in a division where they can: XLA stores a quotient, but repeats a cheaper result in
+every kernel that reads it, and keeps all of its ingredients alive for the backward pass.
+"""
 
 import dataclasses
 import enum
@@ -11,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import wofz
 
-from ._sincos import sincos
 from ._traits import Kind
+from ._trigonometry import sincos, tan_ratio
 
 Complex = tuple[jax.Array, jax.Array]
 ValueAndSlope = tuple[Complex, Complex]
@@ -46,8 +50,10 @@ class Function:
     danger: Danger = Danger.IMAGINARY
     oscillates: bool = False
 
-    def __call__(self, a: jax.Array, b: jax.Array) -> Complex:
-        return _holomorphic(self.formula, a, b)
+    def __call__(self, a: jax.Array, b: jax.Array, clamped: bool = False) -> Complex:
+        """The value at a + ib. `clamped` promises that |b| is within the reach."""
+        formula = _CLAMPED.get(self.formula, self.formula) if clamped else self.formula
+        return _holomorphic(formula, a, b)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -83,11 +89,12 @@ def _modulus(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _sinh_cosh(x: jax.Array) -> Complex:
-    # expm1 keeps small arguments accurate, on which gradients near zero weights rest.
-    sign = jnp.where(x < 0, -1, 1).astype(x.dtype)
-    rise = jnp.expm1(sign * x)
-    fall = 1 / (1 + rise)
-    return 0.5 * sign * rise * (1 + fall), 0.5 * (1 + rise + fall)
+    rise, square = jnp.exp(x), x * x
+    # A series keeps small arguments accurate, on which gradients near zero weights rest.
+    series = x + x * square * (1 / 6 + square * (1 / 120))
+    small = square < 3 * jnp.finfo(x.dtype).eps ** (1 / 3)
+    sinh = jnp.where(small, series, 0.5 * rise - 0.5 / rise)
+    return sinh, rise - sinh
 
 
 def _exp(a: jax.Array, b: jax.Array) -> ValueAndSlope:
@@ -123,25 +130,21 @@ def _cosh(a: jax.Array, b: jax.Array) -> ValueAndSlope:
     return cosh, sinh
 
 
-def _tanh(a: jax.Array, b: jax.Array) -> ValueAndSlope:
-    tanh, (sin, cos) = jnp.tanh(a), sincos(b)
-    re, im = _scaled(1 / (cos * cos + (tanh * sin) ** 2), (tanh, sin * cos * (1 - tanh * tanh)))
+def _tanh(a: jax.Array, b: jax.Array, clamped: bool = False) -> ValueAndSlope:
+    t, (p, q) = jnp.tanh(a), tan_ratio(b, clamped)
+    norm = q * q + (t * p) ** 2
+    re, im = t * (q * q + p * p) / norm, p * q * (1 - t * t) / norm
     return (re, im), (1 - re * re + im * im, -2 * re * im)
 
 
-def _odds(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array, Complex]:
-    """The sign s of a, and exp(-s z), whose modulus is at most 1."""
-    sign = jnp.where(a < 0, -1, 1).astype(a.dtype)
-    size, (sin, cos) = jnp.exp(-sign * a), sincos(b)
-    return sign, size, (size * cos, -sign * size * sin)
-
-
-def _logistic(a: jax.Array, b: jax.Array) -> ValueAndSlope:
-    _, size, (re, im) = _odds(a, b)
-    scale = 1 / ((1 + re) ** 2 + im * im)
-    major, minor = _scaled(scale, (1 + re, -im)), _scaled(scale, (size * size + re, im))
-    value = jnp.where(a < 0, minor[0], major[0]), jnp.where(a < 0, minor[1], major[1])
-    return value, _times(major, minor)
+def _logistic(a: jax.Array, b: jax.Array, clamped: bool = False) -> ValueAndSlope:
+    negative, (p, q) = a < 0, tan_ratio(0.5 * b, clamped)
+    odds = jnp.exp(jnp.where(negative, a, -a))
+    plus, minus = (1 + odds) * q, (1 - odds) * p
+    norm = plus * plus + minus * minus
+    re = jnp.where(negative, odds * (plus * q - minus * p), plus * q + minus * p) / norm
+    im = 2 * odds * p * q / norm
+    return (re, im), (re - re * re + im * im, im - 2 * re * im)
 
 
 def _log1p(a: jax.Array, b: jax.Array) -> ValueAndSlope:
@@ -152,7 +155,9 @@ def _log1p(a: jax.Array, b: jax.Array) -> ValueAndSlope:
 
 
 def _softplus(a: jax.Array, b: jax.Array) -> ValueAndSlope:
-    sign, size, (re, im) = _odds(a, b)
+    sign = jnp.where(a < 0, -1, 1).astype(a.dtype)
+    size, (sin, cos) = jnp.exp(-sign * a), sincos(b)
+    re, im = size * cos, -sign * size * sin
     rest = 0.5 * jnp.log1p(2 * re + size * size), jnp.arctan2(im, 1 + re)
     value = jnp.where(sign > 0, a, 0) + rest[0], jnp.where(sign > 0, b, 0) + rest[1]
     return value, _logistic(a, b)[0]
@@ -203,6 +208,7 @@ def _gelu_gate(a: jax.Array, b: jax.Array) -> ValueAndSlope:
     return value, _times(slope, (_GELU_LINEAR + 3 * re, 3 * im))
 
 
+_CLAMPED = {f: functools.partial(f, clamped=True) for f in (_tanh, _logistic)}
 _ENTIRE, _SINGULAR, _PI = Kind.EXPONENTIAL, Kind.SINGULAR, math.pi
 
 FUNCTIONS = {

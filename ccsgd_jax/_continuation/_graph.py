@@ -116,7 +116,7 @@ class Program:
         known = dict(zip(self.inputs, values, strict=True))
 
         def read(node: Node) -> Any:
-            return known[node] if node.value is None else node.value
+            return known.get(node, node.value)
 
         for step in self.steps:
             results = step.run(mode, [read(node) for node in step.inputs])

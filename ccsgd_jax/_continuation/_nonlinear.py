@@ -55,7 +55,7 @@ def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple
             gauge = jnp.max(jnp.abs(lax.stop_gradient(b)), initial=0).astype(jnp.float32)
         if controlled and mode.growth is not None:
             a, b, gauge = control(mode, a, b, z.plain)
-        re, im = function(a, b)
+        re, im = function(a, b, clamped=controlled and mode.growth is not None)
         return [Pair(re.astype(z.re.dtype), im.astype(z.re.dtype), gauge=gauge)]
 
     step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)
