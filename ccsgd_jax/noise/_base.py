@@ -137,6 +137,8 @@ class Law(abc.ABC):
 
     def moments(self, order: int) -> np.ndarray:
         """E U^k for k = 0, ..., order along the first axis, for each entry that has a scale."""
+        if order < 0:
+            raise ValueError(f"order must be 0 or more, but is {order}.")
         cumulants: list[Any] = [0.0] * (order + 1)
         for unit, coefficients in self._terms(None):
             for k, cumulant in enumerate(to_cumulants(unit.moments(order))):

@@ -137,7 +137,10 @@ class FromMGF(Independent):
         unit = _MgfUnit(mgf, zoom)
         moments = unit._series[0][:7]
         if abs(moments[0] - 1) > 1e-9:
-            raise ValueError(f"An MGF is 1 at s = 0, but this is {moments[0]:g}. Normalise it.")
+            raise ValueError(
+                f"An MGF is 1 at s = 0, but this function averages {moments[0]:g} around it. It is "
+                "either not normalised or not analytic (abs is not)."
+            )
         check_possible(moments)
         check_centred(moments[1] / zoom, math.sqrt(moments[2]) / zoom)
         super().__init__(unit, 1 / zoom, "scale")

@@ -191,12 +191,14 @@ def _borrowed(readings: _Readings, counts: jax.Array, draws: jax.Array) -> jax.A
     rows, count, groups, _ = readings.paired.shape
     errors = readings.residuals.astype(draws.dtype) * jnp.sqrt(counts / jnp.maximum(counts - 1, 1))
     lends = readings.paired.reshape(rows * count, groups)
-    lenders = jax.vmap(lambda mask: jnp.flatnonzero(mask, size=len(mask)), 1, 1)(lends)
+    group, place = jnp.arange(groups), jnp.where(lends, lends.cumsum(axis=0) - 1, len(lends))
+    lenders = (
+        jnp.zeros_like(place).at[place, group].set(jnp.arange(len(lends))[:, None], mode="drop")
+    )
     supply = jnp.maximum(lends.sum(axis=0), 1)
     start = (jax.scipy.special.ndtr(draws[:, -1:, None]) * supply.astype(draws.dtype)).astype(int)
     # A stride of k residuals always reaches another row.
     turn = readings.weights.any(axis=-1).cumsum(axis=1)
-    group = jnp.arange(groups)
     lender = lenders[(start + count * turn) % supply, group]
     lent = errors.reshape(rows * count, groups, -1)[lender, group]
     signed = jnp.where(draws[:, :count, None, None] < 0, -lent, lent)

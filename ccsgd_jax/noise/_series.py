@@ -36,9 +36,7 @@ def partner_recurrence(moments: Sequence[Fraction], of_partner: bool = False) ->
     βₖ is a ratio of the Hankel determinants of V's moments, so the Hankel matrix of size k + 1 is
     positive definite when β₁, ..., βₖ are positive. The sequence ends at the first that is not.
 
-    Args:
-        moments: those of U or, if `of_partner`, of V itself.
-        of_partner: see above.
+    `moments` are those of U or, if `of_partner`, of V itself.
     """
     # Chebyshev's algorithm loses under a digit for each moment.
     with decimal.localcontext(decimal.Context(prec=40 + 2 * len(moments))):
