@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ccsgd_jax._problem import is_array
+
 
 def as_arrays(tree: Any, *, integers: bool = True) -> Any:
     """`tree` with its numeric lists, tables and arrays as NumPy arrays, and floats as float64.
@@ -42,7 +44,7 @@ def as_floats(values: Any, name: str) -> np.ndarray:
         if hasattr(values, "iloc"):
             return values.to_numpy(dtype=np.float64, na_value=np.nan)
         if np.ma.isMaskedArray(values):
-            return values.astype(np.float64).filled(np.nan)
+            return np.ma.filled(values.astype(np.float64), np.nan)
         return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold real numbers, but: {error}") from None
@@ -58,10 +60,6 @@ def _is_list_of_numbers(node: Any) -> bool:
         return np.asarray(node).dtype.kind in "biuf"
     except ValueError:  # A ragged list, such as [bias, weights], is a pytree.
         return False
-
-
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | jax.Array)
 
 
 @dataclasses.dataclass(frozen=True)

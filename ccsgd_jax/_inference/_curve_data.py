@@ -40,7 +40,7 @@ class Curve:
 
 
 def read_points(x: Any, y: Any, x_err: Any) -> tuple[np.ndarray, np.ndarray, Law, bool]:
-    """x with its rows first, y, the law of x's error, and whether the user's x has its rows last."""
+    """x with its rows first, y, its error's law, and whether the user's x has its rows last."""
     x, y = as_floats(x, "x"), as_floats(y, "y")
     if y.ndim != 1:
         raise ValueError(f"y must be one-dimensional, but has the shape {y.shape}.")
@@ -66,7 +66,8 @@ def _law(x_err: Any, shape: tuple[int, ...], rows_last: bool) -> Law:
     if isinstance(x_err, tuple | list) and len(x_err) == shape[1]:
         entries = [0.0 if entry is None else entry for entry in x_err]
         if any(isinstance(entry, Law) for entry in entries):
-            return Columns({j: _law(entry, shape[:1], False) for j, entry in enumerate(entries)})
+            laws = [_law(entry, shape[:1], False) for entry in entries]
+            return Columns(jax.tree.map(lambda a: a[:, None] if a.ndim == 1 else a, laws))
         return Gaussian(std=np.column_stack([read_errors(e, "x_err", shape[0]) for e in entries]))
     std = as_floats(x_err, "x_err")
     require_non_negative(x_err=std)

@@ -110,7 +110,7 @@ def curve_fit(
             theta, at = root.theta, model(root.theta)
             propagated = at.propagated(covariances)
             squares = root.equations.losses(theta) / weights  # type: ignore[attr-defined]
-        # With few points, the plain sandwich is too small: each residual has shrunk by its leverage.
+        # With few points, the plain sandwich is too small: residuals shrink by their leverage.
         uncertainty = sandwich(
             root,
             codes,
@@ -156,7 +156,7 @@ def _least_squares(
 
     if not (np.isfinite(residuals(start)).all() and np.isfinite(jacobian(start)).all()):
         return start  # `minimise` explains.
-    method = "trf" if np.isfinite(box).any() else "lm"
+    method = "trf" if np.isfinite([box.lower, box.upper]).any() else "lm"
     with np.errstate(all="ignore"):
         found = least_squares(residuals, start, jacobian, box, method, x_scale="jac", gtol=1e-14)
     return found.x

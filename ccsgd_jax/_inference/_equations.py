@@ -34,7 +34,8 @@ class Equations(Protocol):
     transforming a Hessian would.
     """
 
-    rows: int
+    @property
+    def rows(self) -> int: ...
 
     def evaluate(self, theta: np.ndarray, share: float, basis: np.ndarray) -> Evaluation: ...
 

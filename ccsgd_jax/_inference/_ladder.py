@@ -1,5 +1,6 @@
 """Solve a corrected loss with ever finer rules, until the next rule confirms the solution."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,14 +11,14 @@ import numpy as np
 
 from ccsgd_jax import rules
 from ccsgd_jax._continuation import Kind
-from ccsgd_jax._inference._equations import FitError, Path
+from ccsgd_jax._inference._equations import FitError
 from ccsgd_jax._inference._loss_equations import LossEquations, batch_loss
 from ccsgd_jax._inference._naive import Minimum
 from ccsgd_jax._inference._newton import Box, standard_error
 from ccsgd_jax._inference._objective import Objective
 from ccsgd_jax._inference._reduction import Reduction
 from ccsgd_jax._inference._replicates import with_known_covariance
-from ccsgd_jax._inference._root import Root, follow
+from ccsgd_jax._inference._root import Root, Unsound, follow
 from ccsgd_jax._inference._rows import Chunk, Rows, chunk_size
 from ccsgd_jax._problem import Problem
 
@@ -46,7 +47,7 @@ class Rung:
         Near a pole, two rules can agree in the mean by chance, and both be biased. They do not
         agree on the rows that lie nearest to it.
         """
-        if self.check is None or share == 0:
+        if self.check is None:
             return True
         if self.witnesses and not any(rung.holds(theta, share, basis) for rung in self.witnesses):
             return False
@@ -61,7 +62,7 @@ class Rung:
         gap = math.sqrt(gap / len(theta) / rows) / error  # As a share of the scores' own spread.
         if self.unbiased:
             return gap <= 0.4  # Then the draws widen the intervals by at most 4%.
-        return gap <= min(0.05, 0.5 / math.sqrt(rows)) and np.linalg.norm(shift) <= 0.05 * error
+        return gap <= min(0.05, 0.5 / math.sqrt(rows)) and math.hypot(*shift) <= 0.05 * error
 
 
 @jax.tree_util.register_static
@@ -111,7 +112,7 @@ def ladder(
         # Two readings have one contrast, so two sets of draws would agree even at a pole.
         twin = dataclasses.replace(objective, skeleton=known.skeleton)
         unbiased, witnesses = True, ladder(twin, known, theta, reduction)
-    for repeats in (1, 8, 64) if unbiased or not rungs else ():
+    for repeats in () if rungs and not unbiased else (1, 8) if witnesses else (1, 8, 64):
         rule: rules.Rule = rules.MonteCarlo(8 * repeats)
         nodes = 8 * repeats
         if traits.gaussian and not traits.only_draws:
@@ -123,41 +124,18 @@ def ladder(
 
 
 def climb(rungs: list[Rung], naive: Minimum, box: Box) -> Root:
-    """The first solution whose rule holds. If a root ends, the rule must hold there too."""
+    """The root under the first rule that holds all along its path."""
     for rung in rungs:
-        path, root = _attempt(rung, naive, box)
-        if rung.holds(path.estimates[-1], path.shares[-1], naive.basis):
-            if isinstance(root, FitError):
-                raise root
-            return root
-    path = max((_sound_part(rung, naive, box) for rung in rungs[:3]), key=lambda p: p.shares[-1])
-    raise FitError(
-        f"The correction does not converge beyond {int(100 * path.shares[-1])}% of the error "
-        "variance: finer rules keep changing it. The loss has a pole or a branch point too near "
-        "the data (as sigmoid, log-loss, log, sqrt and division do), or grows or oscillates too "
-        "fast for this noise. Use an entire loss from ccsgd.losses, or `glm` for a logistic model. "
-        "The error's `.path` holds the estimates up to that point.",
-        path,
-    )
-
-
-def _attempt(
-    rung: Rung, naive: Minimum, box: Box, longest: float = 1
-) -> tuple[Path, Root | FitError]:
-    try:
-        root = follow(rung.equations, naive, box, longest)
-    except FitError as error:
-        assert error.path is not None
-        return error.path, error
-    return root.path, root
-
-
-def _sound_part(rung: Rung, naive: Minimum, box: Box) -> Path:
-    """The start of the path, as far as the rule holds."""
-    path, _ = _attempt(rung, naive, box, longest=1 / 16)
-    points = zip(path.estimates, path.shares, strict=True)
-    sound = len(list(itertools.takewhile(lambda point: rung.holds(*point, naive.basis), points)))
-    return Path(path.shares[:sound], path.estimates[:sound])
+        with contextlib.suppress(Unsound):
+            return follow(rung.equations, naive, box, sound=rung.holds)
+    failures = []
+    for rung in rungs[:2]:  # Short strides find how much could be corrected.
+        try:
+            return follow(rung.equations, naive, box, 1 / 16, rung.holds)
+        except FitError as error:
+            failures.append(error)
+    furthest = max(failures, key=lambda error: error.share)
+    raise FitError(str(furthest), furthest.path)
 
 
 def estimator_name(root: Root, loss: str) -> str:

@@ -18,7 +18,7 @@ def varies_by_row(law: Law | None, shape: tuple[int, ...]) -> list[bool]:
 def select_rows(law: Law, shape: tuple[int, ...], rows: Any) -> Law:
     leaves, structure = jax.tree.flatten(law)
     pairs = zip(leaves, varies_by_row(law, shape), strict=True)
-    return structure.unflatten([leaf[rows] if varies else leaf for leaf, varies in pairs])
+    return jax.tree.unflatten(structure, [leaf[rows] if varies else leaf for leaf, varies in pairs])
 
 
 def is_gaussian(law: Law, shape: tuple[int, ...]) -> bool:

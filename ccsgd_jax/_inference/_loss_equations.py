@@ -28,7 +28,7 @@ class LossEquations:
     Attributes:
         rule: how the mean over V is taken.
         size: how many rows a chunk has.
-        seed: 0 or 1, for a random rule's draws. They are fixed for each row, so the equations are smooth.
+        seed: 0 or 1, for a random rule's draws. They are fixed, so the equations are smooth.
     """
 
     objective: Objective
@@ -75,16 +75,15 @@ class LossEquations:
         point, pending = np.vstack([theta, basis.T]), []
         for count, (numbers, chunk) in enumerate(self.data.chunks(self.size)):
             scalars = np.array([np.sqrt(share), 1 - 1 / self.rows, 2 * count + self.seed])
-            with jax.enable_x64(True):
-                static = (self.objective, self.reduction, self.rule, hessian)
-                pending.append((numbers, _PROGRAM(*static, point, scalars, chunk)))
+            static = (self.objective, self.reduction, self.rule, hessian)
+            pending.append((numbers, _PROGRAM(*static, point, scalars, chunk)))
             if len(pending) > _IN_FLIGHT:
                 yield pending.pop(0)
         yield from pending
 
 
 def batch_loss(objective: Objective, chunk: Chunk) -> tuple[Callable[..., jax.Array], Any, Any]:
-    """f(theta, inputs, weights), which gives each row's weighted loss; its omega; and its inputs."""
+    """f(theta, inputs, weights), which gives each row's weighted loss; its omega; its inputs."""
     laws, inputs, args = objective.skeleton.merge(chunk.by_row, chunk.shared)
     leaves, structure = jax.tree.flatten(args)
     varies = objective.skeleton.by_row[len(objective.skeleton.by_row) - len(leaves) :]
@@ -94,7 +93,7 @@ def batch_loss(objective: Objective, chunk: Chunk) -> tuple[Callable[..., jax.Ar
             remaining = iter(own)
             row = [next(remaining) if v else leaf for leaf, v in zip(leaves, varies, strict=True)]
             params = objective.layout.unflatten(theta)
-            return jnp.mean(objective.function(params, inputs, *structure.unflatten(row)))
+            return jnp.mean(objective.function(params, inputs, *jax.tree.unflatten(structure, row)))
 
         return weights * each_row(one)(inputs, list(itertools.compress(leaves, varies)))
 

@@ -42,19 +42,23 @@ def free_directions(basis: np.ndarray, held: np.ndarray) -> np.ndarray:
 def newton_step(
     theta: np.ndarray, score: np.ndarray, jacobian: np.ndarray, basis: np.ndarray, box: Box
 ) -> Step:
-    """The projected Newton step: a parameter that presses on its bound stays there."""
+    """The Newton step. A parameter that meets or presses on its bound stays there."""
     held = box.touches(theta)
     if held.any():
         held = box.blocks(theta, -np.linalg.solve(basis.T, score))
+    step, end = np.zeros(len(theta)), theta
     while True:
         free = free_directions(basis, held)
-        step = -free @ np.linalg.solve(free.T @ jacobian @ free, free.T @ score)
-        move = np.where(held, 0.0, basis @ step)
-        blocked = box.blocks(theta, move)
-        if not blocked.any():
-            end = np.clip(theta + move, box.lower, box.upper)
-            return Step(end, float(np.linalg.norm(step)), free)
-        held = held | blocked
+        rest = -free @ np.linalg.solve(free.T @ jacobian @ free, free.T @ (score + jacobian @ step))
+        move = np.where(held, 0.0, basis @ rest)
+        wall = np.where(move > 0, box.upper, box.lower)
+        room = np.divide(wall - end, move, out=np.full(len(move), np.inf), where=move != 0)
+        first = room.argmin()
+        if not room[first] < 1:
+            end = np.clip(end + move, box.lower, box.upper)
+            return Step(end, float(np.linalg.norm(step + rest)), free)
+        step, end = step + room[first] * rest, end + room[first] * move
+        end[first], held[first] = wall[first], True
 
 
 def standard_error(variance: np.ndarray, rows: int, theta: np.ndarray, basis: np.ndarray) -> float:

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.sharding import Mesh
 
 from ccsgd_jax._inference._arrays import Layout, identity_of
-from ccsgd_jax._inference._rows import Rows, Skeleton
+from ccsgd_jax._inference._rows import Rows, Skeleton, running_on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Objective:
         laws, inputs, args = self.skeleton.merge(by_row, shared)
         leaves, structure = jax.tree.flatten(inputs)
         seen = [x if law is None else law.observed(x) for law, x in zip(laws, leaves, strict=True)]
-        return self.function(self.layout.unflatten(theta), structure.unflatten(seen), *args)
+        return self.function(
+            self.layout.unflatten(theta), jax.tree.unflatten(structure, seen), *args
+        )
 
     def plain(self, theta: jax.Array, by_row: list[Any], shared: list[Any]) -> jax.Array:
         """The uncorrected loss of a batch."""
@@ -71,13 +73,17 @@ def each_row(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compiled(function: Callable[..., Any], static_argnums: tuple[int, ...]) -> Callable[..., Any]:
-    """`jax.jit` with the options that suit small programs. They are looked up at the first call."""
+    """`jax.jit` for a function of an objective, with the options that suit small programs."""
 
     @functools.cache
     def jitted() -> Callable[..., Any]:
         return jax.jit(function, static_argnums=static_argnums, compiler_options=_options())
 
-    return lambda *args: jitted()(*args)
+    def run(objective: Objective, *args: Any) -> Any:
+        with running_on(objective.mesh):
+            return jitted()(objective, *args)
+
+    return run
 
 
 @functools.cache
@@ -95,7 +101,7 @@ def _options() -> dict[str, Any]:
 def _describe(traced: core.ClosedJaxpr, write: Callable[[bytes], None]) -> None:
     """The program's text, and the constants that the text leaves out."""
     write(str(traced).encode())
-    pending = [traced]
+    pending: list[Any] = [traced]
     while pending:
         program = pending.pop()
         jaxpr = getattr(program, "jaxpr", program)

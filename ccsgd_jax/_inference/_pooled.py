@@ -33,7 +33,7 @@ class Pooled:
         means = np.where(whole, readings, 0).sum(axis=1, keepdims=True) / counts[:, None, None]
         deviations = np.where(whole, readings - means, 0)
         flat = deviations.reshape(-1, readings.shape[2])
-        root = np.linalg.qr(flat, mode="r").T / np.sqrt((counts - 1).sum())
+        root = np.transpose(np.linalg.qr(flat, mode="r")) / np.sqrt((counts - 1).sum())
         lengths = np.maximum(np.linalg.norm(root, axis=1), np.finfo(float).tiny)
         whitening = np.linalg.pinv(root / lengths[:, None], 1e-7)
         return cls(root, counts, deviations / lengths @ whitening.T)
@@ -80,7 +80,8 @@ def nuisance(root: Root, nudged: Iterable[tuple[np.ndarray, Equations]]) -> Nuis
             table[index] = part
         return table
 
-    influences, derivatives = [], []
+    influences: list[np.ndarray] = []
+    derivatives = []
     for influence, equations in nudged:
         if not influences:
             before = scores(root.equations)

@@ -19,7 +19,7 @@ _REMEDY = (
 
 
 class Reduction(NamedTuple):
-    """Whether a loss sums its rows instead of averaging, and whether it adds a penalty to the sum."""
+    """Whether a loss sums its rows instead of averaging, and adds a penalty to the sum."""
 
     summed: bool = False
     penalised: bool = False
@@ -43,12 +43,12 @@ def find_reduction(
     length = size * (1 if rows.mesh is None else rows.mesh.size)
     for summed in (False, True):
         excess = 2 * once - (twice if summed else 2 * twice)
-        error = batch / (length if summed else 1) - (mean - excess * (1 - 1 / length))
-        if (np.abs(error) <= 1e-6 * magnitude).all():
+        gap = batch / (length if summed else 1) - (mean - excess * (1 - 1 / length))
+        if (np.abs(gap) <= 1e-6 * magnitude).all():
             return Reduction(summed, bool((np.abs(excess) > 1e-11 * np.abs(once)).any()))
     raise ValueError(
-        "The rows of this loss interact: its value on a batch is neither the mean nor the sum of its "
-        f"values on single rows. {_REMEDY}"
+        "The rows of this loss interact: its value on a batch is neither the mean nor the sum of "
+        f"its values on single rows. {_REMEDY}"
     )
 
 

@@ -24,8 +24,12 @@ def with_known_covariance(rows: Rows) -> Rows | None:
         (covariance,), leaves[i] = row_covariances(laws[i], leaves[i]), laws[i].observed(leaves[i])
         std = np.sqrt(np.diag(covariance)).reshape(leaves[i].shape[1:])
         laws[i] = Gaussian(covariance) if leaves[i].ndim == 2 else Gaussian(std=std)
-    omega = structure.unflatten(laws)
-    return gather_rows(structure.unflatten(leaves), args, omega, rows.mesh) if positions else None
+    omega = jax.tree.unflatten(structure, laws)
+    return (
+        gather_rows(jax.tree.unflatten(structure, leaves), args, omega, rows.mesh)
+        if positions
+        else None
+    )
 
 
 def lone_readings(root: Root) -> Nuisance | None:
@@ -54,5 +58,7 @@ def _nudged(equations: LossEquations) -> Iterator[tuple[np.ndarray, Equations]]:
                 covariance[np.ix_(group, group)] = block
                 given = covariance if width > 1 else covariance.item()
                 nudged = Replicates(law.axis, pooled=given, independent=law.independent)
-                omega = structure.unflatten([*laws[:position], nudged, *laws[position + 1 :]])
+                omega = jax.tree.unflatten(
+                    structure, [*laws[:position], nudged, *laws[position + 1 :]]
+                )
                 yield influence, equations.on(gather_rows(inputs, args, omega, rows.mesh))

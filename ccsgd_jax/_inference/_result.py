@@ -20,17 +20,18 @@ if TYPE_CHECKING:
 class Model(Protocol):
     """How an interface names its parameters, gives them back, and predicts from them."""
 
-    names: list[str]
+    @property
+    def names(self) -> list[str]: ...
 
     def structured(self, values: np.ndarray, columns: Sequence[str] = ()) -> Any:
         """`values`, whose first axis is the flat parameters, in the form the user knows."""
 
     def labelled(self, covariance: np.ndarray) -> Any: ...
 
-    def predict(
-        self, theta: np.ndarray, inputs: Any, margins: np.ndarray | None, **options: Any
-    ) -> Any:
-        """Predictions or, given a factor of the covariance times a quantile, their intervals."""
+    @property
+    def predict(self) -> Callable[..., Any]:
+        """Takes (theta, inputs, margins, **options). `margins` asks for intervals: it is None, or
+        a factor of the covariance times a quantile."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -5,6 +5,7 @@ that is joined to the naive fit.
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,24 @@ from ccsgd_jax._inference._newton import CONVERGED, NEGLIGIBLE, Box, newton_step
 # Each Newton step must be this much shorter than the last, which keeps to one branch of roots.
 _CONTRACTION = 0.6
 _SMALLEST_STRIDE = 2.0**-9
+
+_NO_ROOT = (
+    "The corrected equations have no root: the estimate ceases to exist once {}% of the error "
+    "variance is corrected. Either the stated errors are too large (check that variances and SDs "
+    "are not confused), or there are too few rows for this much noise and this model. The error's "
+    "`.path` holds the estimates up to that point."
+)
+_UNSOUND = (
+    "The correction does not converge beyond {}% of the error variance: finer rules keep changing "
+    "it. The loss has a pole or a branch point too near the data (as sigmoid, log-loss, log, sqrt "
+    "and division can), or grows or oscillates too fast for this noise. Use a model without poles "
+    "and a loss from ccsgd.losses, or `glm` for logistic regression. The error's `.path` holds the "
+    "estimates up to that point."
+)
+
+
+class Unsound(FitError):
+    """The rule for the mean over V does not hold."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +51,17 @@ class Root:
         return self.path.estimates[-1]
 
 
-def follow(equations: Equations, naive: Minimum, box: Box, longest: float = 1.0) -> Root:
-    """Follow the root in strides of at most `longest`, or raise a `FitError` where it ends."""
+def follow(
+    equations: Equations,
+    naive: Minimum,
+    box: Box,
+    longest: float = 1.0,
+    sound: Callable[[np.ndarray, float, np.ndarray], bool] = lambda theta, share, basis: True,
+) -> Root:
+    """Follow the root in strides of at most `longest`.
+
+    Raises a `FitError` where the root ends, and `Unsound` at the first point that is not `sound`.
+    """
     shares, estimates, stride = [0.0], [naive.theta], longest
     # With large counts, a conditional score does most of its moving at minute shares.
     while stride >= _SMALLEST_STRIDE * max(shares[-1], 1e-9):
@@ -46,19 +74,14 @@ def follow(equations: Equations, naive: Minimum, box: Box, longest: float = 1.0)
         if found is None:
             stride /= 2
             continue
+        if not sound(found[0], share, naive.basis):
+            raise Unsound(_UNSOUND.format(int(100 * shares[-1])), _path(shares, estimates))
         shares.append(share)
         estimates.append(found[0])
         if share == 1.0:
             return Root(equations, naive, box, _path(shares, estimates), found[1])
         stride = min(2 * stride, longest)
-    raise FitError(
-        "The corrected equations have no root: the estimate ceases to exist once "
-        f"{int(100 * shares[-1])}% of the error variance is corrected. Either the stated errors are "
-        "too large (check that variances and standard deviations are not confused), or there are "
-        "too few rows for this much noise and this model. The error's `.path` holds the estimates "
-        "up to that point.",
-        _path(shares, estimates),
-    )
+    raise FitError(_NO_ROOT.format(int(100 * shares[-1])), _path(shares, estimates))
 
 
 def _correct(

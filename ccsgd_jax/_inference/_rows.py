@@ -3,6 +3,7 @@
 Memory is then bounded, and one compiled program serves any number of rows.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,7 +14,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ccsgd_jax._inference._arrays import as_arrays, is_array
+from ccsgd_jax._inference._arrays import as_arrays
+from ccsgd_jax._problem import is_array
 
 _BY_ROW, _SHARED = "by row", "shared"
 _LARGEST_CHUNK = 2048
@@ -96,7 +98,7 @@ class Rows:
     def collect(self, numbers: np.ndarray, values: jax.Array) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of a chunk's real rows, and their values, which come with the rows last."""
         if not values.is_fully_addressable:
-            with jax.enable_x64(True):
+            with running_on(self.mesh):
                 values = jax.jit(replicate, static_argnums=1)(values, self.mesh)
         real = slice(None) if numbers.min() >= 0 else numbers >= 0
         return numbers[real], np.asarray(values).T[real]
@@ -115,7 +117,11 @@ class Rows:
 
     def _gather(self, leaf: Any, rows: np.ndarray) -> jax.Array:
         shape = (len(rows), *leaf.shape[1:])
-        return jax.make_array_from_callback(shape, self._sharding, lambda i: leaf[rows[i[0]]])
+
+        def block(index: Any) -> np.ndarray:
+            return leaf[rows[index[0]]]
+
+        return jax.make_array_from_callback(shape, self._sharding, block)
 
     @functools.cached_property
     def _sharding(self) -> NamedSharding:
@@ -130,6 +136,13 @@ class Rows:
             else leaf
             for leaf in self.by_row
         ]
+
+
+@contextlib.contextmanager
+def running_on(mesh: Mesh | None) -> Iterator[None]:
+    """Float64 and this mesh, whatever the caller has set."""
+    with jax.enable_x64(True), jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        yield
 
 
 def replicate(tree: Any, mesh: Mesh | None) -> Any:

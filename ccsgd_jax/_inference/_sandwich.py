@@ -27,7 +27,7 @@ def cluster_codes(cluster: Any, rows: int) -> np.ndarray | None:
     labels = np.asarray(cluster)
     if labels.shape != (rows,):
         raise ValueError(
-            f"cluster must hold one label for each of the {rows} rows, but has shape {labels.shape}."
+            f"cluster needs one label for each of the {rows} rows, but has shape {labels.shape}."
         )
     try:
         if (labels != labels).any():

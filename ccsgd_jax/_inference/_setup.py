@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ccsgd_jax._inference._arrays import Layout, as_arrays, is_array
+from ccsgd_jax._inference._arrays import Layout, as_arrays
 from ccsgd_jax._inference._laws import varies_by_row
 from ccsgd_jax._inference._objective import Objective
 from ccsgd_jax._inference._rows import Rows
+from ccsgd_jax._problem import is_array
 from ccsgd_jax.noise import Replicates
 from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
 
@@ -48,7 +49,7 @@ def gather_rows(inputs: Any, args: Any, omega: Any, mesh: Mesh | None = None) ->
         by_row += varies_by_row(laws[position], seen.shape)
     by_row += [True] * len(leaves)
     by_row += [is_array(arg) and arg.shape[:1] == (count,) for arg in jax.tree.leaves(args)]
-    return Rows((laws, structure.unflatten(leaves), args), by_row, count, mesh, pooled)
+    return Rows((laws, jax.tree.unflatten(structure, leaves), args), by_row, count, mesh, pooled)
 
 
 def trace(
@@ -69,8 +70,8 @@ def trace(
 def check_size(parameters: int, rows: int) -> None:
     if parameters > MOST_PARAMETERS:
         raise ValueError(
-            f"The model has {parameters:,} parameters, and standard errors are computed for at most "
-            f"{MOST_PARAMETERS:,}. For a large model, use ccsgd.train."
+            f"The model has {parameters:,} parameters, and standard errors are computed for at "
+            f"most {MOST_PARAMETERS:,}. For a large model, use ccsgd.train."
         )
     if rows <= parameters:
         raise ValueError(

@@ -211,7 +211,7 @@ def test_laplace_noise_under_a_polynomial(rng, recovers):
 
 
 def test_intervals_include_the_uncertainty_of_a_pooled_variance(rng):
-    slopes, errors, known = [], [], []
+    slopes, errors = [], []
     for _ in range(150):
         z = rng.normal(size=1500)
         data = {"y": rng.normal(z, 0.2), "w1": rng.normal(z, 0.5), "w2": rng.normal(z, 0.5)}

@@ -77,9 +77,9 @@ class Block:
             total = self.column(position).var(ddof=1)
             if error >= total and error > 0:
                 raise ValueError(
-                    f"The error variance of {name!r}, {error:.4g}, exceeds the variance of the column "
-                    f"itself, {total:.4g}, which leaves no signal. omega takes variances, in the "
-                    "column's units; for SDs, use noise.Gaussian(std=...)."
+                    f"The error variance of {name!r}, {error:.4g}, exceeds the variance of the "
+                    f"column itself, {total:.4g}, which leaves no signal. omega takes variances, "
+                    "in the column's units; for SDs, use noise.Gaussian(std=...)."
                 )
 
 
@@ -135,7 +135,7 @@ def _replicates(columns: tuple[str, ...], names: Any, table: Table) -> Block:
     lengths = {0 if isinstance(group, str) else len(set(group)) for group in names}
     if len(names) != len(columns) or len(lengths) != 1 or min(lengths) < 2:
         raise ValueError(
-            f"Replicates need two or more different columns of readings for each of {list(columns)}, "
+            f"Replicates need two or more different columns for each of {list(columns)}, "
             f"the same number for each, but omega lists {names}. A column of variances is named "
             "without a list."
         )

@@ -19,7 +19,7 @@ from ccsgd_jax._inference._setup import check_size
 
 @dataclasses.dataclass(frozen=True)
 class TermModel:
-    """Coefficients by term. `offset` is as the user gave it, if that was a name; else True or None."""
+    """Coefficients by term. `offset` is a column's name, True if it was values, or None."""
 
     names: list[str]
     formula: Formula
@@ -125,8 +125,8 @@ def _check_roles(formula: Formula, blocks: list[Block], extras: dict[str, Any]) 
     for block in blocks:
         for name in set(block.columns).intersection(clean):
             raise ValueError(
-                f"omega gives {name!r} an error, but it is used as {clean[name]}. Only numeric terms "
-                "are corrected; additive error in a response needs no correction."
+                f"omega gives {name!r} an error, but it is used as {clean[name]}. Only numeric "
+                "terms are corrected; additive error in a response needs no correction."
             )
         if not set(block.columns).intersection(formula.term_columns):
             raise ValueError(
@@ -181,7 +181,7 @@ def _response(formula: Formula, frame: pd.DataFrame, family: str) -> tuple[np.nd
             f"{name} gives {list(labels[:5])}."
         )
     y, admitted = np.ascontiguousarray(matrix[:, -1]), FAMILIES[family]
-    wrong = ~(np.isfinite(y) & admitted.admits(y))
+    wrong = ~np.isfinite(y) | (y < admitted.limits[0]) | (y > admitted.limits[1])
     if wrong.any():
         raise ValueError(
             f"For family={family!r} the response must be {admitted.responses}, but {name} has the "

@@ -83,8 +83,8 @@ class Estimation:
         score = self.family.conditional if self.linear and self.gaussian and whole else None
         if estimator == "conditional" and score is None:
             raise ValueError(
-                "The conditional score needs Gaussian noise that enters a binomial or Poisson model "
-                "linearly, and whole counts. Leave out estimator=."
+                "The conditional score needs Gaussian noise that enters a binomial or Poisson "
+                "model linearly, and whole counts. Leave out estimator=."
             )
         if estimator == "corrected" or score is None:
             return self._corrected()

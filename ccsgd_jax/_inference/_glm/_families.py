@@ -34,7 +34,7 @@ class Family:
     """A response's law and link.
 
     Attributes:
-        responses: the values that y may take, in words, and `admits` the test for them.
+        responses: the values that y may take, in words, and `limits` their range.
         ordinary: (η, y) to the usual loss and its two derivatives by η.
         entire: a loss without poles that has the same population minimum, and its name.
         corrected: the complex correction of that loss.
@@ -44,7 +44,7 @@ class Family:
     link: Callable[[Any], Any]
     mean: Callable[[Any], Any]
     responses: str
-    admits: Callable[[np.ndarray], np.ndarray]
+    limits: tuple[float, float]
     ordinary: Callable[[np.ndarray, np.ndarray], tuple[Any, Any, Any]]
     entire: Callable[..., Any]
     entire_name: str
@@ -113,7 +113,7 @@ FAMILIES = {
         np.asarray,
         np.asarray,
         "finite",
-        np.isfinite,
+        (-np.inf, np.inf),
         _squared,
         losses.squared_error,
         "squared error",
@@ -123,7 +123,7 @@ FAMILIES = {
         special.logit,
         special.expit,
         "0, 1 or a proportion (with the number of trials as weights=)",
-        lambda y: (y >= 0) & (y <= 1),
+        (0, 1),
         _log_loss,
         losses.binary_exponential,
         "the exponential loss for log-odds",
@@ -134,7 +134,7 @@ FAMILIES = {
         np.log,
         np.exp,
         "0 or more",
-        lambda y: y >= 0,
+        (0, np.inf),
         _poisson,
         losses.poisson,
         "the Poisson loss",
@@ -145,7 +145,7 @@ FAMILIES = {
         np.log,
         np.exp,
         "positive",
-        lambda y: y > 0,
+        (np.nextafter(0, 1), np.inf),
         _gamma,
         losses.gamma,
         "the gamma loss",

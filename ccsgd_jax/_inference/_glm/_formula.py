@@ -99,6 +99,8 @@ def _reads(code: str) -> Reads:
 
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     called = [call.func for call in calls]
+    owners = [node.value for node in nodes if isinstance(node, ast.Attribute)]
+    called += [node for node in owners if name(node) in ("np", "contr")]
     values = (name(node) for node in nodes if node not in called)
     categorical = (name(call.args[0]) for call in calls if name(call.func) == "C" and call.args)
     return Reads(
@@ -114,7 +116,7 @@ def _parse(text: str, columns: tuple[str, ...]) -> tuple[Any, Any]:
         )
     except (FormulaicError, SyntaxError) as error:
         raise ValueError(
-            f"The formula cannot be read. Put column names with spaces or signs in `backticks`.\n{error}"
+            f"The formula cannot be read. Put names with spaces or signs in `backticks`.\n{error}"
         ) from None
     sides = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if not all(isinstance(side, formulaic.SimpleFormula) and len(side) for side in sides):

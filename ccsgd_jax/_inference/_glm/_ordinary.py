@@ -1,5 +1,7 @@
 """The ordinary GLM, and the faults of a design that it reveals."""
 
+from typing import Any
+
 import numpy as np
 
 from ccsgd_jax._inference._equations import FitError, NoMinimum
@@ -16,7 +18,7 @@ def ordinary_fit(sample: Sample, family: Family, names: list[str]) -> Minimum:
     """Newton's method, from least squares on the link of the response shrunk to its mean."""
     target = family.link((sample.response + sample.response.mean()) / 2)
     target = target if sample.offset is None else target - sample.offset
-    triangle = np.zeros((0, len(names) + 1))
+    triangle: Any = np.zeros((0, len(names) + 1))
     for rows in sample.chunks():
         block = np.empty((len(triangle) + rows.stop - rows.start, len(names) + 1), order="F")
         block[: len(triangle)] = triangle
@@ -32,9 +34,9 @@ def ordinary_fit(sample: Sample, family: Family, names: list[str]) -> Minimum:
         )
     except NoMinimum as error:
         raise FitError(
-            f"The data show separation: {_leading(error.direction * lengths, names)} can predict the "
-            "response perfectly in some rows, so a coefficient is infinite. Remove a term, or merge "
-            "the levels in which the response never varies."
+            f"The data show separation: {_leading(error.direction * lengths, names)} can predict "
+            "the response perfectly in some rows, so a coefficient is infinite. Remove a term, or "
+            "merge the levels in which the response never varies."
         ) from None
 
 
@@ -46,7 +48,7 @@ def _refuse_collinear(r: np.ndarray, lengths: np.ndarray, names: list[str]) -> N
             )
         parts = np.linalg.solve(r[:j, :j], r[:j, j]) * lengths[:j]
         raise ValueError(
-            f"The term {names[j]} is collinear with {_leading(parts, names, 1e-6)}. Remove one of them."
+            f"The term {names[j]} is collinear with {_leading(parts, names, 1e-6)}. Remove one."
         )
 
 

@@ -21,7 +21,7 @@ class Table:
             data = pd.DataFrame(data)
         if not isinstance(data, pd.DataFrame):
             raise TypeError(
-                f"The data must be a pandas DataFrame or a dict of columns, not {type(data).__name__}."
+                f"The data must be a pandas DataFrame or a dict, not {type(data).__name__}."
             )
         self._frame = data
         self.names = [str(name) for name in data.columns]
@@ -50,8 +50,8 @@ class Table:
             return values.reindex(self.index)
         if np.shape(values) not in ((), (len(self),)):
             raise ValueError(
-                f"{role} must name a column or hold one value for each of the {len(self)} rows, but "
-                f"has shape {np.shape(values)}."
+                f"{role} must name a column or hold one value for each of the {len(self)} rows, "
+                f"but has shape {np.shape(values)}."
             )
         return pd.Series(values, index=self.index)
 

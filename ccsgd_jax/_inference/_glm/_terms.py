@@ -133,8 +133,8 @@ class Terms:
         ]
         if not np.allclose(alone, self.design.sample.design[rows][:, columns], rtol=1e-9, atol=0):
             raise ValueError(
-                f"The term {factor.expr} mixes the rows of a noisy column. To centre or scale it, use "
-                "center(), scale() or a number."
+                f"The term {factor.expr} mixes the rows of a noisy column. To centre or scale it, "
+                "use center(), scale() or a number."
             )
 
 

@@ -1,0 +1,71 @@
+"""Bias, coverage and error of `glm` and `curve_fit`, beside SIMEX and ODR."""
+
+import argparse
+import itertools
+from typing import Any
+
+import numpy as np
+
+import ccsgd_jax as ccsgd
+from benchmarks.estimation_problem import TRUTH, arrays, corrected, odr, save, simex, simulate
+
+
+def bias(task: str, inputs: str, quick: bool) -> dict[str, Any]:
+    """The largest error in standard errors, on one large data set."""
+    result = corrected(task, simulate(task, 10**4 if quick else 10**6, 0, inputs))
+    errors = np.abs([result.params - TRUTH[task], result.naive - TRUTH[task]])
+    ours, naive = (errors / np.asarray(result.std_errors)).max(axis=1)
+    return {"largest error": errors[0].max(), "in SEs": ours, "naive, in SEs": naive}
+
+
+def coverage(task: str, inputs: str, quick: bool) -> dict[str, Any]:
+    """How often each parameter's 95% interval holds the truth. A failed fit counts as a miss."""
+    data_sets, covered, failures = 10 if quick else 1000, np.zeros(len(TRUTH[task])), 0
+    for seed in range(1, data_sets + 1):
+        try:
+            lower, upper = np.asarray(
+                corrected(task, simulate(task, 5000, seed, inputs)).conf_int()
+            ).T
+            covered += (lower < TRUTH[task]) & (upper > TRUTH[task])
+        except ccsgd.FitError:
+            failures += 1
+    share = covered / data_sets
+    return {
+        "lowest": share.min(),
+        "mean": share.mean(),
+        "highest": share.max(),
+        "failures": failures,
+    }
+
+
+def error(task: str, inputs: str, quick: bool) -> dict[str, Any]:
+    """The root mean square distance from the truth, on the same data sets for every method."""
+    squares: dict[str, list[float]] = {}
+    for seed in range(2000, 2001 if quick else 2020):
+        data = simulate(task, 1000 if quick else 10**4, seed, inputs)
+        result = corrected(task, data)
+        estimates = {"corrected": result.params, "naive": result.naive}
+        estimates["SIMEX"] = simex(task, *arrays(data), refits=3 if quick else 100)[0]
+        if task == "sine":
+            estimates["ODR"] = odr(*arrays(data))
+        for method, estimate in estimates.items():
+            squares.setdefault(method, []).append(np.sum((estimate - TRUTH[task]) ** 2))
+    return {method: np.sqrt(np.mean(values)) for method, values in squares.items()}
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (bias, coverage, error)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=studies)
+    parser.add_argument("--quick", action="store_true")
+    options = parser.parse_args()
+    for name in [options.only] if options.only else studies:
+        records = [
+            {"task": task, "inputs": inputs} | studies[name](task, inputs, options.quick)
+            for task, inputs in itertools.product(TRUTH, ("gaussian", "skewed"))
+        ]
+        save(name, records, options.quick)
+
+
+if __name__ == "__main__":
+    main()
