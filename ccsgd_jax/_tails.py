@@ -86,7 +86,7 @@ def check_tails(problem: Problem, random_rule: bool) -> tuple[jax.Array, jax.Arr
     limit = 0.5 if random_rule else 1.0
     known = constant_output(jax.make_jaxpr(lambda values: _load(problem, values))(problem.values))
     if known is not None:
-        if known >= limit:
+        if float(known) >= limit:
             raise NotAnalyticError(message(float(known)))
         return None
     load = _load(problem, jax.lax.stop_gradient(problem.values))

@@ -57,7 +57,7 @@ LOSSES = {
 
 
 def errors(estimator, loss_fn, sample, clean=CLEAN, theta=THETA):
-    """How many standard errors the mean corrected and the mean naive gradient are from the truth."""
+    """The mean corrected and naive gradients' distances from the truth, in standard errors."""
 
     def plain(theta, x):
         return jnp.mean(loss_fn(theta, x, RESPONSE))

@@ -70,7 +70,7 @@ class Trait:
 
 def join(traits: Sequence[Trait], disagreement: int = Rows.SUMMED) -> Trait:
     """The trait of a sum. Its `rows` is `disagreement` or worse if the terms' rows differ."""
-    worst = max(traits, key=lambda trait: trait.kind)
+    worst = max(traits, key=lambda trait: (trait.kind, trait.oscillates))
     rows = {trait.rows for trait in traits}
     return dataclasses.replace(
         worst,

@@ -10,6 +10,8 @@ _NEARLY_FREE = 4_000
 # The same, up to which a rule may take several nodes to remove most of the simulation variance.
 _AFFORDABLE = 50_000
 _LARGEST_DIMENSION = 8
+# Draws that stand in for a missing partner vary so much that many exact nodes are cheaper.
+_LARGEST_SIGNED_RULE = 500
 
 
 def choose(space: Space, work: float, oscillates: bool) -> Rule:
@@ -20,6 +22,8 @@ def choose(space: Space, work: float, oscillates: bool) -> Rule:
     small = d <= _LARGEST_DIMENSION
     exact = Exact.evaluations(space)
     if exact <= 3 or (exact <= 2 * _LARGEST_DIMENSION + 1 and exact * work <= _AFFORDABLE):
+        return Exact()
+    if space.why_no_partner and exact <= _LARGEST_SIGNED_RULE:
         return Exact()
     if not space.is_gaussian:
         return MonteCarlo(int(max(1, min(16, _NEARLY_FREE // work))) if oscillates and small else 1)

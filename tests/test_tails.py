@@ -1,0 +1,95 @@
+"""Partners of bounded laws have exponential tails: a fast oscillation is never silently wrong."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import ccsgd_jax as ccsgd
+from ccsgd_jax import noise, rules
+
+# E exp(sV) needs |s| < π/b = 4, and a variance needs |s| < 2.
+LAW = noise.Uniform(np.pi / 4)
+W = np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3)
+
+
+def trace(function, law=LAW, **options):
+    loss = ccsgd.corrected_loss(lambda theta, x: theta * function(x), law, **options)
+    return jax.make_jaxpr(jax.grad(loss))(1.0, W, key=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "lost"),
+    [
+        (lambda x: jnp.sin(4.1 * x), "mean"),
+        (lambda x: jnp.cos(2.1 * x), "variance"),
+        (lambda x: jnp.cos(1.1 * x) ** 2, "variance"),
+        (lambda x: jnp.sin(x @ np.array([0.1, 0.1, 3])) * jnp.sin(1.5 * x[:, 2]), "mean"),
+        (lambda x: jnp.sin(3 * (x - x.mean(0))) ** 2, "mean"),
+        (lambda x: jnp.exp(5j * x).real, "mean"),
+    ],
+)
+def test_known_frequencies_are_refused_at_trace_time(function, lost):
+    with pytest.raises(ccsgd.NotAnalyticError, match=f"(?s)test_tails.py.*no finite {lost}"):
+        trace(function)
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (lambda x: jnp.sin(1.9 * x), {}),
+        (lambda x: jnp.sin(1.9 * x.sum(1)), {}),
+        (lambda x: jnp.sin(1.9 * x[:, 0]) * jnp.sin(1.9 * x[:, 1]), {}),
+        (lambda x: jnp.exp(9 * x), {}),
+        (lambda x: jnp.sin(3 * x), {"rule": rules.Gauss(5)}),
+        (lambda x: jnp.sin(9 * x), {"growth": ccsgd.GrowthControl()}),
+        (lambda x: jnp.sin(9 * x), {"law": noise.Gaussian(0.2)}),
+    ],
+)
+def test_what_is_safe_costs_nothing_at_run_time(function, options):
+    assert "callback" not in str(trace(function, **options))
+
+
+def test_the_refusal_names_the_sine_beside_other_functions():
+    with pytest.raises(ccsgd.NotAnalyticError, match="`sin`"):
+        trace(lambda x: jnp.exp(x) + jnp.sin(5 * x))
+
+
+@pytest.fixture(scope="module")
+def step():
+    opt = ccsgd.complex_correction(LAW, loss_fn=lambda theta, x: jnp.sin(x @ theta) ** 2)
+
+    def run(frequency):
+        theta = jnp.array([0.1, frequency, 0.2])
+        return opt.update(None, opt.init(theta), theta, inputs=W)
+
+    compiled = jax.jit(jax.vmap(run))
+    return lambda *frequencies: jax.block_until_ready(compiled(jnp.array(frequencies)))
+
+
+def test_a_learnt_frequency_that_is_safe_is_quiet(step):
+    with warnings.catch_warnings(action="error"):
+        assert not ccsgd.diagnostics(step(0.5, -0.95)[1]).heavy_tailed.any()
+
+
+def test_an_infinite_variance_is_reported(step):
+    with pytest.warns(ccsgd.HeavyTailWarning, match="no finite variance"):
+        assert ccsgd.diagnostics(step(0.5, -1.05)[1]).heavy_tailed.tolist() == [0, 1]
+
+
+def test_an_infinite_mean_is_an_error(step):
+    with pytest.raises(Exception, match="no finite mean"):
+        step(0.5, 2.05)
+
+
+def test_frequencies_add_up_in_a_loop_even_if_only_the_gradient_is_used():
+    def loss_fn(theta, x):
+        return lax.fori_loop(0, 5, lambda _, h: h * jnp.cos(theta * x), jnp.ones_like(x))
+
+    gradient = jax.jit(jax.grad(ccsgd.corrected_loss(loss_fn, LAW)))
+    assert jnp.isfinite(gradient(0.35, W, key=0))
+    with pytest.raises(Exception, match="no finite mean"):
+        gradient(0.85, W, key=0).block_until_ready()
