@@ -116,9 +116,7 @@ def measure(name: str, batch: int, draws: int) -> dict[str, Any]:
 def run(quick: bool = False, only: str = "") -> None:
     names = ["poisson 10"] if quick else [name for name in MODELS if re.search(only, name)]
     sizes = [(64, 1)] if quick else list(itertools.product((64, 1024), (1, 4)))
-    print(
-        "model                  batch draws     ours µs  speed-up  time/plain memory/plain  compile/plain"
-    )
+    print(f"{'model':22} batch draws     ours µs  speed-up  time/plain memory/plain  compile/plain")
     rows = [measure(name, *size) for name in names for size in sizes]
     gains = [row["textbook"]["seconds"] / row["ours"]["seconds"] for row in rows]
     print(

@@ -65,8 +65,8 @@ def _looped(program: Program, chunks: int, unroll: bool) -> Callable[..., Readin
             sums = jax.tree.map(jnp.add, sums, gradient)
             return ((total + loss, jnp.maximum(peak, gauge)), sums), None
 
-        zeros = tuple(jnp.zeros((), node.aval.dtype) for node in program.outputs)
-        start = (zeros, jax.tree.map(_accumulator, varied))
+        loss, gauge = (jnp.zeros((), node.aval.dtype) for node in program.outputs)
+        start = ((loss, gauge), jax.tree.map(_accumulator, varied))
         # The checkpoint costs nothing here, and bounds the memory of higher derivatives.
         step = jax.checkpoint(add, prevent_cse=False)
         return lax.scan(step, start, jnp.arange(chunks, dtype=jnp.int32), unroll=unroll)[0]

@@ -129,9 +129,9 @@ def estimate(
 
     def evaluate(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         node = nodes.at(index)
-        weight, row_weights = node.weight, None
-        if per_row and jnp.ndim(weight):
-            weight, row_weights = 1 / nodes.total, weight * nodes.total
+        weight, row_weights = jnp.asarray(node.weight), None
+        if per_row and weight.ndim:
+            weight, row_weights = jnp.asarray(1 / nodes.total), weight * nodes.total
         mode = Mode(control, node.size, row_weights, bool(control) and program.needs_plain)
         (loss,) = program(mode, operands_at(node, mode))
         if problem.trait.rows >= 0:

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from ccsgd_jax._arrays import as_arrays, is_array, is_float
 from ccsgd_jax._continuation import (
     Bottleneck,
     Kind,
@@ -28,38 +28,8 @@ from ccsgd_jax.rules._base import Space
 
 # Factoring the covariance of k linear forms costs k² passes over each row's variables.
 _LARGEST_REDUCTION = 4
-
-
-def is_array(leaf: Any) -> bool:
-    """Whether a leaf is numeric data. Other leaves (flags, strings, functions) stay static."""
-    return isinstance(leaf, jax.Array) or (
-        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
-    )
-
-
-def is_float(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def as_arrays(tree: Any) -> Any:
-    """`tree` with pandas objects and (nested) lists of numbers as arrays."""
-
-    def is_numbers(node: Any) -> bool:
-        return (
-            type(node) is list
-            and bool(node)
-            and all(isinstance(item, int | float | np.number) or is_numbers(item) for item in node)
-        )
-
-    def convert(leaf: Any) -> Any:
-        wrapped = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
-        if not (wrapped or type(leaf) is list):
-            return leaf
-        array = np.asarray(leaf)
-        # A frame with columns of several numeric types converts to objects.
-        return array.astype(float) if array.dtype == object and hasattr(leaf, "to_numpy") else array
-
-    return jax.tree.map(convert, tree, is_leaf=is_numbers)
+# Stands for an array among the static leaves of the auxiliary output.
+_ARRAY = object()
 
 
 def _measurements(leaf: Any) -> jax.Array:
@@ -90,6 +60,8 @@ class Problem:
         trait: the loss's class; that of a constant if there is no noise.
     """
 
+    _aux_structure: Any
+
     def __init__(
         self,
         loss_fn: Callable[..., Any],
@@ -106,6 +78,7 @@ class Problem:
                 "omega gives no input any noise. Pass a variance or a law; 0 turns the correction "
                 "off."
             )
+        structure: Any
         leaves, structure = jax.tree.flatten((inputs, params, as_arrays(tuple(args))))
         components = self._observe(leaves, leaf_laws)
         traced = [index for index, leaf in enumerate(leaves) if is_array(leaf)]
@@ -268,9 +241,6 @@ class Problem:
             row_width=sum(sizes) // self.batch_size,
             why_only_draws=self._why_only_draws,
         )
-
-
-_ARRAY = object()
 
 
 def _ignored(argument: str, thing: str) -> ValueError:

@@ -1,13 +1,15 @@
 """Checks that a loss oscillates slowly enough for partners with exponential tails."""
 
+import functools
 import math
 import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ccsgd_jax._continuation import Mode, NotAnalyticError, constant_output, locate
-from ccsgd_jax._problem import Problem
+from ccsgd_jax._problem import Problem, Source
 from ccsgd_jax._runtime import when_positive
 
 # Multiplications in one batch of probes.
@@ -22,33 +24,36 @@ class HeavyTailWarning(RuntimeWarning):
     """The corrected gradient has the right mean but an infinite variance."""
 
 
+def _frequency(
+    problem: Problem, values: list[jax.Array], source: Source, column: jax.Array
+) -> jax.Array | None:
+    """The loss's highest frequency in one variable of each row."""
+    mode, component = Mode(probes_frequency=True), source.component
+    width = math.prod(component.shape) // problem.rows
+    probe = jnp.tile(jax.nn.one_hot(column, width, dtype=problem.space.dtype), problem.rows)
+    operands: list[Any] = [
+        mode.pair(value) if node.trait else value
+        for node, value in zip(problem.program.inputs, values, strict=True)
+    ]
+    probed = operands[source.position]
+    offset = component.spread(probe.reshape(component.shape)).astype(probed.re.dtype)
+    operands[source.position] = probed._replace(im=probed.im + offset)
+    return mode.pair(problem.program(mode, operands)[0]).gauge
+
+
 def _load(problem: Problem, values: list[jax.Array]) -> jax.Array:
     """The loss's highest frequency in any noise variable, as a share of the partner's tail rate."""
-    mode, loads = Mode(probes_frequency=True), []
+    together, loads = max(1, int(_PROBE_WORK // problem.program.work)), []
     for source in problem.sources:
-        component, x = source.component, values[source.position]
-        if math.isinf(component.unit.tail_rate):
-            continue
-        width = math.prod(component.shape) // problem.rows
-
-        def frequency(column: jax.Array, source=source, x=x, width=width) -> jax.Array:  # type: ignore[no-untyped-def]
-            probe = jnp.tile(jax.nn.one_hot(column, width, dtype=problem.space.dtype), problem.rows)
-            offset = source.component.spread(probe.reshape(source.component.shape))
-            operands = [
-                mode.pair(value) if node.trait else value
-                for node, value in zip(problem.program.inputs, values, strict=True)
-            ]
-            operands[source.position] = operands[source.position]._replace(
-                im=offset.astype(x.dtype)
-            )
-            return mode.pair(problem.program(mode, operands)[0]).gauge
-
-        columns, together = jnp.arange(width), max(1, int(_PROBE_WORK // problem.program.work))
-        if width <= together:
-            frequencies = jax.vmap(frequency)(columns)
-        else:
-            frequencies = jax.lax.map(frequency, columns, batch_size=together)
-        loads.append(frequencies.max() / component.unit.tail_rate)
+        if math.isfinite(rate := source.component.unit.tail_rate):
+            frequency = functools.partial(_frequency, problem, values, source)
+            columns = jnp.arange(math.prod(source.component.shape) // problem.rows)
+            # Without a loop, what does not depend on the parameters is known at trace time.
+            if len(columns) <= together:
+                frequencies: Any = jax.vmap(frequency)(columns)
+            else:
+                frequencies = jax.lax.map(frequency, columns, batch_size=together)
+            loads.append(frequencies.max() / rate)
     return jnp.stack(loads).max()
 
 

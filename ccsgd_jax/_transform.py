@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from ccsgd_jax._arrays import is_array, is_float
 from ccsgd_jax._continuation import GrowthControl, Mode
 from ccsgd_jax._corrected import Estimate, check_options, estimate
 from ccsgd_jax._incoming import guard_incoming
 from ccsgd_jax._keys import as_key, from_words
-from ccsgd_jax._problem import Problem, is_array, is_float
+from ccsgd_jax._problem import Problem
 from ccsgd_jax.noise._omega import as_laws
 from ccsgd_jax.rules._base import Rule
 
@@ -120,6 +121,7 @@ def complex_correction(
         step_key = from_words(state.key + jnp.array([0, 1], jnp.uint32) * state.count)
         if axes:
             step_key = jax.random.fold_in(step_key, lax.axis_index(axes))
+        structure: Any
         leaves, structure = jax.tree.flatten(params)
         leaves = [jnp.asarray(x) if isinstance(x, float) else x for x in leaves]
         # A replicated parameter's gradient would be summed over devices before the mean.

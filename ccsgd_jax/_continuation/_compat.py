@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 
@@ -17,6 +18,11 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     constants, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
     return len(list(constants)), len(list(carry))
+
+
+def array_type(var: Any) -> jax.core.ShapedArray:
+    """The shape and dtype of a jaxpr's variable."""
+    return var.aval
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:

@@ -41,8 +41,8 @@ def _keeps_rows(forward: Program, backward: Program, varied: list[int]) -> bool:
     if any(node.trait and node.trait.rows < 0 for node in forward.outputs):
         return False
     for index, cotangent in zip(varied, backward.outputs, strict=True):
-        operand, rows = forward.inputs[index].trait, cotangent.trait and cotangent.trait.rows
-        if rows is not None and (rows != operand.rows if operand else rows < Rows.SUMMED):
+        operand, slope = forward.inputs[index].trait, cotangent.trait
+        if slope and (slope.rows != operand.rows if operand else slope.rows < Rows.SUMMED):
             return False
     return True
 

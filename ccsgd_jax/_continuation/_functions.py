@@ -208,7 +208,9 @@ def _gelu_gate(a: jax.Array, b: jax.Array) -> ValueAndSlope:
     return value, _times(slope, (_GELU_LINEAR + 3 * re, 3 * im))
 
 
-_CLAMPED = {f: functools.partial(f, clamped=True) for f in (_tanh, _logistic)}
+_CLAMPED: dict[Callable, Callable] = {
+    f: functools.partial(f, clamped=True) for f in (_tanh, _logistic)
+}
 _ENTIRE, _SINGULAR, _PI = Kind.EXPONENTIAL, Kind.SINGULAR, math.pi
 
 FUNCTIONS = {

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from ._compat import bind
+from ._compat import array_type, bind
 from ._graph import Node, Step
 from ._pairs import Mode, Pair, real
 from ._rows import COLLECTIVES, ELEMENTWISE, contracts_rows, rows_after
@@ -39,7 +39,7 @@ _LINEAR_IN = {
 def linear_operands(eqn: JaxprEqn, noisy: Sequence[int]) -> Sequence[int] | None:
     """The operands in which an equation is jointly linear, if they include all the noisy ones."""
     name, count = eqn.primitive.name, len(eqn.invars)
-    if not all(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in eqn.outvars):
+    if not all(jnp.issubdtype(array_type(var).dtype, jnp.inexact) for var in eqn.outvars):
         return None
     if name in PRODUCTS:
         return noisy if len(noisy) == 1 else None
@@ -52,12 +52,12 @@ def linear_operands(eqn: JaxprEqn, noisy: Sequence[int]) -> Sequence[int] | None
 
 
 def _work(eqn: JaxprEqn) -> float:
-    name, outputs = eqn.primitive.name, eqn.outvars[0].aval.size
+    name, outputs = eqn.primitive.name, array_type(eqn.outvars[0]).size
     if name == "dot_general":
-        shape = eqn.invars[0].aval.shape
+        shape = array_type(eqn.invars[0]).shape
         return outputs * math.prod(shape[d] for d in eqn.params["dimension_numbers"][0][0])
     if name == "conv_general_dilated":
-        kernel = eqn.invars[1].aval
+        kernel = array_type(eqn.invars[1])
         return outputs * kernel.size / kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
     return 0
 
@@ -68,7 +68,7 @@ def _imaginary(eqn: JaxprEqn, operands: Sequence[Any], linear: Sequence[int]) ->
     if name in ("add", "sub") and len(pairs) == 1:
         subtracted = name == "sub" and pairs[0] is operands[1]
         im = -pairs[0].im if subtracted else pairs[0].im
-        if im.shape == eqn.outvars[0].aval.shape:
+        if im.shape == array_type(eqn.outvars[0]).shape:
             return [im]
     parts = [
         x.im if isinstance(x, Pair) else jnp.zeros_like(x) if index in linear else x

@@ -31,7 +31,7 @@ class Origin:
     def frames(self) -> list[Any]:
         """The call stack, innermost first."""
         traceback = self.eqn.source_info.traceback
-        own = list(traceback.frames) if traceback else []
+        own: list[Any] = list(traceback.frames) if traceback else []
         return own + (self.parent.frames if self.parent else [])
 
     @functools.cached_property

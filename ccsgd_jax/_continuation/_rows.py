@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
 
+from ._compat import array_type
 from ._traits import Rows
 
 ELEMENTWISE = frozenset(
@@ -30,14 +31,14 @@ def _dot(eqn: JaxprEqn, position: int, axis: int) -> int | None:
     if axis in batch[position]:
         return list(batch[position]).index(axis)
     free = _without(axis, [*contracted[position], *batch[position]])
-    before = len(batch[0]) if position == 0 else eqn.invars[0].aval.ndim - len(contracted[0])
+    before = len(batch[0]) if position == 0 else array_type(eqn.invars[0]).ndim - len(contracted[0])
     return None if free is None else before + free
 
 
 def _gather(eqn: JaxprEqn, axis: int, rows: int) -> int | None:
     numbers = eqn.params["dimension_numbers"]
     if axis in numbers.operand_batching_dims:
-        batch = [d for d in range(eqn.outvars[0].aval.ndim) if d not in numbers.offset_dims]
+        batch = [d for d in range(array_type(eqn.outvars[0]).ndim) if d not in numbers.offset_dims]
         return batch[numbers.start_indices_batching_dims[numbers.operand_batching_dims.index(axis)]]
     kept = _without(axis, [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims])
     whole = eqn.params["slice_sizes"][axis] == rows
@@ -49,13 +50,13 @@ def _scatter_update(eqn: JaxprEqn, axis: int) -> int | None:
     if axis not in numbers.update_window_dims:
         return None
     absent = [*numbers.inserted_window_dims, *numbers.operand_batching_dims]
-    window = [d for d in range(eqn.outvars[0].aval.ndim) if d not in absent]
+    window = [d for d in range(array_type(eqn.outvars[0]).ndim) if d not in absent]
     return window[numbers.update_window_dims.index(axis)]
 
 
 def _moved(eqn: JaxprEqn, position: int, axis: int) -> int | None:
     params, name = eqn.params, eqn.primitive.name
-    before, after = eqn.invars[position].aval.shape, eqn.outvars[0].aval.shape
+    before, after = array_type(eqn.invars[position]).shape, array_type(eqn.outvars[0]).shape
     match name:
         case "broadcast_in_dim":
             return params["broadcast_dimensions"][axis]
@@ -110,7 +111,10 @@ def rows_after(eqn: JaxprEqn, position: int, rows: int) -> int:
     if rows < 0:
         return rows
     axis = _moved(eqn, position, rows)
-    if axis is None or eqn.outvars[0].aval.shape[axis] != eqn.invars[position].aval.shape[rows]:
+    if (
+        axis is None
+        or array_type(eqn.outvars[0]).shape[axis] != array_type(eqn.invars[position]).shape[rows]
+    ):
         return Rows.SUMMED
     return axis
 

@@ -24,8 +24,15 @@ def _convergent(terms: int) -> tuple[list[float], list[float]]:
     top, bottom = 0 * square, square**0
     for odd in range(2 * terms - 1, 1, -2):
         top, bottom = square * bottom, odd * bottom - top
-    numerator, denominator = bottom, bottom - top
-    return tuple((p.coef / p.coef[0])[::-1].tolist() for p in (numerator, denominator))  # type: ignore[return-value]
+    p, q = bottom.coef[::-1], (bottom - top).coef[::-1]
+    return (p / p[-1]).tolist(), (q / q[-1]).tolist()
+
+
+def _horner(coefficients: list[float], x: jax.Array) -> jax.Array:
+    total = coefficients[0] * x
+    for coefficient in coefficients[1:-1]:
+        total = (total + coefficient) * x
+    return total + coefficients[-1]
 
 
 def tan_ratio(x: jax.Array, near_zero: bool = False) -> tuple[jax.Array, jax.Array]:
@@ -36,12 +43,8 @@ def tan_ratio(x: jax.Array, near_zero: bool = False) -> tuple[jax.Array, jax.Arr
             x = x - half_turns * part
         # An x too large to have a phase must still give a finite result.
         x = lax.clamp(x.dtype.type(-1.6), x, x.dtype.type(1.6))
-    square = x * x
-    top, bottom = (
-        functools.reduce(lambda total, c: total * square + c, coefficients)
-        for coefficients in _convergent(_TERMS[x.dtype.name])
-    )
-    return x * top, bottom
+    top, bottom = _convergent(_TERMS[x.dtype.name])
+    return x * _horner(top, x * x), _horner(bottom, x * x)
 
 
 @jax.custom_jvp

@@ -104,8 +104,8 @@ def _sphere(d: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
         return np.stack([np.cos(angles), np.sin(angles)], 1), np.full(3, 1 / 3)
     if d == 3:  # the icosahedron
         golden = (1 + math.sqrt(5)) / 2
-        points = [np.roll([0, side, golden], turn) for side in (1, -1) for turn in range(3)]
-        return np.array(points) / math.hypot(1, golden), np.full(6, 1 / 6)
+        corners = [np.roll([0, side, golden], turn) for side in (1, -1) for turn in range(3)]
+        return np.array(corners) / math.hypot(1, golden), np.full(6, 1 / 6)
     # A simplex's vertices and the midpoints of its edges.
     vertices = np.linalg.svd(np.eye(d + 1) - 1 / (d + 1))[0][:, :d]
     points = np.array([*vertices, *(a + b for a, b in itertools.combinations(vertices, 2))])
