@@ -66,7 +66,7 @@ def corrected_loss(
         rule: how the mean over V is taken. By default an unbiased rule is chosen.
         growth: a `GrowthControl`, to accept an approximate correction.
         has_aux: whether `loss_fn` returns `(loss, aux)`. `aux` is evaluated at the observed
-            inputs, without correction, and need not be analytic.
+            inputs and need not be analytic. BatchNorm's running statistics in it are corrected.
 
     Returns:
         `f(params, inputs, *args, key)`, which returns the mean over rows (and `aux`). `key` is a
@@ -91,7 +91,7 @@ def corrected_loss(
         for axis in sorted(problem.device_axes, key=str):
             key = jax.random.fold_in(key, lax.axis_index(axis))
         loss = estimate(problem, rule, growth, key).loss
-        return (loss, problem.aux()) if has_aux else loss
+        return (loss, problem.aux(_clean_statistics(problem, growth, key))) if has_aux else loss
 
     return corrected
 
@@ -122,7 +122,7 @@ def estimate(
     exact = problem.kind <= Kind.EXPONENTIAL
     if growth is None and not exact:
         raise needs_growth_control(problem.trait)
-    control = None if growth is None or growth.is_open else growth
+    control = _acting(growth)
     nodes = (rule or default_rule(problem)).nodes(problem.space, key)
     program, operands_at = _displacement(problem)
     output, per_row = program.outputs[0], problem.space.rows > 1
@@ -145,6 +145,21 @@ def estimate(
         # A factor, unlike a term, stays in the gradient.
         result = result._replace(loss=loss * (1 + watched[0]), heavy_tailed=watched[1])
     return result._replace(loss=result.loss.astype(output.aval.dtype))
+
+
+def _acting(growth: GrowthControl | None) -> GrowthControl | None:
+    return None if growth is None or growth.is_open else growth
+
+
+def _clean_statistics(
+    problem: Problem, growth: GrowthControl | None, key: jax.Array
+) -> list[jax.Array]:
+    """BatchNorm's statistics at one draw: the model is trained with those of clean inputs."""
+    if not problem.statistics.outputs:
+        return []
+    node = MonteCarlo(1).nodes(problem.space, key).at(jnp.zeros((), jnp.int32))
+    mode = Mode(_acting(growth), carries_plain=problem.statistics.needs_plain)
+    return [pair.re for pair in problem.statistics(mode, _displacement(problem)[1](node, mode))]
 
 
 def _accumulator(x: jax.Array) -> Any:

@@ -18,6 +18,7 @@ from ccsgd_jax._continuation import (
     Rows,
     Trait,
     continuation,
+    is_batch_statistic,
     narrowest,
     not_analytic,
 )
@@ -57,6 +58,7 @@ class Problem:
         values: the arrays that the program is called with.
         sources: the components of the noise that reach the loss.
         program: computes the loss.
+        statistics: computes BatchNorm's running statistics, if the auxiliary output has any.
         trait: the loss's class; that of a constant if there is no noise.
     """
 
@@ -106,6 +108,8 @@ class Problem:
         whole = continuation(jax.make_jaxpr(flat_loss)(*self.values), traits)
         self.program = Program(whole.inputs, whole.outputs[:1], whole.steps)
         self._aux = Program(whole.inputs, whole.outputs[1:], whole.steps, effects=False)
+        statistics = list(filter(is_batch_statistic, self._aux.outputs))
+        self.statistics = Program(whole.inputs, statistics, whole.steps, effects=False)
         self.trait = self.program.outputs[0].trait or Trait(degree=0)
         if self.trait.kind == Kind.NOT_ANALYTIC:
             raise not_analytic(self.trait)
@@ -132,9 +136,10 @@ class Problem:
                 components[index], leaves[index] = law.components(readings), law.observed(readings)
         return components
 
-    def aux(self) -> Any:
-        """The loss's auxiliary output, at the observed inputs."""
-        arrays = iter(self._aux(Mode(), self.values))
+    def aux(self, statistics: Sequence[jax.Array]) -> Any:
+        """The loss's auxiliary output at the observed inputs, with these `statistics` in it."""
+        given = dict(zip(self.statistics.outputs, statistics, strict=True))
+        arrays = map(given.get, self._aux.outputs, self._aux(Mode(), self.values))
         leaves = [next(arrays) if leaf is _ARRAY else leaf for leaf in self._aux_leaves]
         return self._aux_structure.unflatten(leaves)
 
@@ -207,7 +212,9 @@ class Problem:
     def bottleneck(self) -> Bottleneck | None:
         """The few linear forms through which the loss sees Gaussian noise, if there are few."""
         components = [source.component for source in self.sources]
-        if self._why_only_draws or any(self._acts_as(c.unit) != NORMAL for c in components):
+        if self._why_only_draws or self.statistics.outputs:
+            return None
+        if any(self._acts_as(c.unit) != NORMAL for c in components):
             return None
         cut = narrowest(self.program, by_row=self.rows > 1)
         variables = sum(math.prod(component.shape) for component in components)

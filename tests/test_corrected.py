@@ -2,6 +2,8 @@
 
 import re
 
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,6 +66,33 @@ def test_static_arguments_and_aux():
     gradient, aux = jax.grad(loss, has_aux=True)(THETA, W, Y, "worst", True, key=0)
     np.testing.assert_allclose(gradient, W.T @ (W @ THETA - Y) / 8 - THETA / 2, 1e-5)
     assert aux == {"worst": abs(W @ THETA - Y).max(), "label": "worst"}
+
+
+def flax_batch_norm(x):
+    layer = nn.BatchNorm(False, momentum=0.0)
+    out, state = layer.apply(
+        layer.init(jax.random.key(0), W[:, :2] * 1.0), x, mutable="batch_stats"
+    )
+    return out, state["batch_stats"]["var"]
+
+
+def equinox_batch_norm(x):
+    layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "rows", momentum=0.0, mode="batch")
+    out, state = jax.vmap(layer, (0, None), (0, None), axis_name="rows")(x, state)
+    return out, state.get(layer.batch_state_index)[1]
+
+
+@pytest.mark.parametrize("layer", [flax_batch_norm, equinox_batch_norm])
+def test_batch_norm_keeps_the_statistics_of_clean_inputs(layer):
+    def loss_fn(scale, x):
+        out, variance = layer(scale * x)
+        return out**4, (out, variance)
+
+    w = (1.25**0.5 * np.random.default_rng(1).normal(size=(20_000, 2))).astype("float32")
+    loss = ccsgd.corrected_loss(loss_fn, 0.25, growth=ccsgd.GrowthControl(), has_aux=True)
+    _, (out, variance) = jax.jit(loss)(1.0, w, key=0)
+    np.testing.assert_allclose(variance, 1, atol=4 * np.sqrt(2 * (1.25**2 + 0.25**2) / len(w)))
+    np.testing.assert_allclose(out, (w - w.mean(0)) / w.std(0), atol=1e-3)
 
 
 def test_no_noise_is_the_plain_loss_whatever_it_holds():

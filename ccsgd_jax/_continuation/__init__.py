@@ -11,6 +11,7 @@ from ._builder import Builder, Handler
 from ._compat import open_jaxpr
 from ._graph import Node, Program, constant_value
 from ._growth import GrowthControl
+from ._idioms import is_batch_statistic
 from ._pairs import Mode, Pair
 from ._refusals import NotAnalyticError, locate, needs_growth_control, not_analytic
 from ._traits import Kind, Rows, Trait
@@ -29,6 +30,7 @@ __all__ = [
     "constant_output",
     "continuation",
     "hoisted",
+    "is_batch_statistic",
     "locate",
     "narrowest",
     "needs_growth_control",

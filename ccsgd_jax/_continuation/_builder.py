@@ -63,6 +63,7 @@ class Builder:
 
     def add(self, step: Step, avals: Sequence[Any], traits: Sequence[Trait | None]) -> list[Node]:
         step.outputs = [Node(aval, trait, step) for aval, trait in zip(avals, traits, strict=True)]
+        step.origin = self.origin
         self.steps.append(step)
         return step.outputs
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from ._origin import Origin
 from ._pairs import Mode, Pair, largest, plain, real
 from ._traits import Trait
 
@@ -44,6 +45,7 @@ class Step:
         has_effect: whether it runs even if nothing reads its results.
         work: its rough cost in multiplications, beyond writing its results.
         footprint: how many numbers it holds, beyond its results.
+        origin: where it was written.
     """
 
     name: str
@@ -56,6 +58,7 @@ class Step:
     has_effect: bool = False
     work: float = 0
     footprint: int = 0
+    origin: Origin | None = None
 
     def run(self, mode: Mode, operands: Sequence[Any]) -> list[Any]:
         if self.pairs is None or not any(isinstance(operand, Pair) for operand in operands):

@@ -35,6 +35,17 @@ _VARIANCE = {
     ("equinox/nn/_normalisation.py", "GroupNorm.__call__"),
     ("equinox/nn/_batch_norm.py", "BatchNorm.__call__.<locals>._stats"),
 }
+_BATCH_NORM_FILES = ("/normalization.py", "equinox/nn/_batch_norm.py")
+_BATCH_NORM = {(file, "BatchNorm.__call__") for file in _BATCH_NORM_FILES}
+_NORMALISED = set(
+    zip(_BATCH_NORM_FILES, ("_normalize", "BatchNorm.__call__.<locals>._norm"), strict=True)
+)
+
+
+def is_batch_statistic(node: Node) -> bool:
+    """Whether the node is a running mean or variance that a BatchNorm layer keeps."""
+    origin = node.step.origin if node.step and is_paired(node.trait) else None
+    return origin is not None and origin.within(_BATCH_NORM) and not origin.within(_NORMALISED)
 
 
 def _within(functions: Collection[tuple[str, str]], handler: Handler) -> Handler:
