@@ -19,6 +19,8 @@ from ccsgd_jax.rules._base import Rule
 
 # The running means weigh about this many of the latest steps.
 _MEMORY = 100
+# A pass over a larger matrix would be a noticeable share of a step.
+_WATCHED_IN_FULL = 4096
 
 
 class CorrectionState(NamedTuple):
@@ -198,13 +200,20 @@ def _device_mean(tree: Any, axes: tuple[Hashable, ...]) -> Any:
     return lax.pmean(jax.tree.map(lambda x: _varying(jnp.asarray(x) * 1.0, axes), tree), axes)
 
 
+def _watched(gradient: jax.Array) -> list[jax.Array]:
+    """The entries to test for finiteness. A bad factor spoils a product's whole row or column."""
+    sharded = any(jax.typeof(gradient).sharding.spec)
+    if gradient.ndim < 2 or gradient.size <= _WATCHED_IN_FULL or sharded:
+        return [gradient]
+    return [gradient[0], gradient[..., 0]]
+
+
 def _advance(
     state: CorrectionState, gradients: Any, exact: bool, loss: Any, controlled: Any, heavy: Any
 ) -> CorrectionState:
     loss = lax.stop_gradient(loss).astype(jnp.float32)
-    finite = jnp.isfinite(loss)
-    for gradient in jax.tree.leaves(gradients):
-        finite &= jnp.isfinite(gradient).all()
+    watched = [part for leaf in jax.tree.leaves(gradients) for part in _watched(leaf)]
+    finite = jnp.isfinite(sum((jnp.sum(part.real, dtype=jnp.float32) for part in watched), loss))
     share = 1 / jnp.clip(state.count - state.nonfinite + 1, 1, _MEMORY).astype(jnp.float32)
 
     def follow(mean: jax.Array, value: Any) -> jax.Array:

@@ -67,16 +67,21 @@ class SphericalRadial(Rule):
                 "Use rules.MonteCarlo(m)."
             )
         points, shares = (jnp.asarray(x, space.dtype) for x in _sphere(d, self.degree))
-        keys = [jax.random.fold_in(key, number) for number in range(4)]
-        radii, weights = _radial(keys[0], (self.repeats, rows), d, self.degree, space.dtype)
+        # One draw serves everything, since each generator costs compile time.
+        per_row = d + 2 if self.degree == 3 else 2 * d + 7
+        count = rows * per_row + (d * d if d > 1 else 0)
+        draws = jax.random.normal(key, (self.repeats, count), space.dtype)
+        normal = draws[:, : rows * per_row].reshape(self.repeats, rows, per_row)
+        radii, weights = _radial(normal, d, self.degree)
         weights /= self.repeats
         centre = 1 - weights.sum((0, 1))
         if d > 1:
             # One uniform rotation makes the rule unbiased. Cheap signs and a reflection of each
-            # row's own then let the directions' errors average out over the batch.
-            rotations = jax.random.orthogonal(keys[1], d, (self.repeats,), space.dtype)
-            signs = jax.random.rademacher(keys[2], (self.repeats, rows, d), space.dtype)
-            mirror = jax.random.normal(keys[3], (self.repeats, rows, d), space.dtype)
+            # row's own, independent of its radii, let the directions' errors average out.
+            q, r = jnp.linalg.qr(draws[:, -d * d :].reshape(self.repeats, d, d))
+            rotations = q * _signs(jnp.diagonal(r, axis1=1, axis2=2))[:, None]
+            mirror = normal[..., :d]
+            signs = _signs(normal[..., 1 : d + 1])
             mirror *= jax.lax.rsqrt(jnp.sum(mirror**2, -1, keepdims=True) / 2)
         grid = (len(radii), self.repeats, len(points))
 
@@ -114,28 +119,19 @@ def _sphere(d: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
     return points / np.linalg.norm(points, axis=1, keepdims=True), weights / (d + 1) ** 2 / (d + 2)
 
 
-def _radial(
-    key: jax.Array, shape: tuple[int, ...], d: int, degree: int, dtype: np.dtype
-) -> tuple[jax.Array, jax.Array]:
+def _signs(x: jax.Array) -> jax.Array:
+    return jnp.where(x < 0, -1, 1).astype(x.dtype)
+
+
+def _radial(normal: jax.Array, d: int, degree: int) -> tuple[jax.Array, jax.Array]:
     """Random radii and their weights, along a new first axis. The centre has the rest."""
     if degree == 3:
-        square = _chi_square(key, d + 2, shape, dtype)[None]
+        square = jnp.sum(normal**2, -1)[None]
         return jnp.sqrt(square), d / square
     # The radii's product is half of a χ² with 2d + 4 degrees, and their gap is an independent χ₃.
-    twice_product = _chi_square(jax.random.fold_in(key, 2), 2 * d + 4, shape, dtype)
-    gap = jnp.sqrt(_chi_square(key, 3, shape, dtype))
+    twice_product = jnp.sum(normal[..., :-3] ** 2, -1)
+    gap = jnp.sqrt(jnp.sum(normal[..., -3:] ** 2, -1))
     total = jnp.sqrt(2 * twice_product + gap**2)
     inner, outer = twice_product / (total + gap), (total + gap) / 2
     weights = jnp.stack([(outer**2 - d - 2) / inner**2, (d + 2 - inner**2) / outer**2])
     return jnp.stack([inner, outer]), weights * d / (gap * total)
-
-
-def _chi_square(key: jax.Array, degrees: int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    """χ² draws without a rejection loop: each exponential brings two degrees."""
-    pairs, odd = divmod(degrees, 2)
-    uniform = jax.random.uniform(key, (pairs + 2 * odd, *shape), dtype)
-    exponentials = -2 * jnp.log1p(-uniform[: pairs + odd] * (1 - jnp.finfo(dtype).eps))
-    total = exponentials[:pairs].sum(0) + jnp.finfo(dtype).eps
-    if odd:  # Box-Muller
-        total += exponentials[pairs] * jnp.cos(uniform[-1] * (math.pi / 2)) ** 2
-    return total
