@@ -94,7 +94,7 @@ class Problem:
         def flat_loss(*values: jax.Array) -> list[Any]:
             given = dict(zip(traced, values, strict=True))
             x, theta, rest = structure.unflatten(given.get(i, v) for i, v in enumerate(leaves))
-            loss, aux = _checked(loss_fn(theta, x, *rest), has_aux)
+            loss, aux = checked_loss(loss_fn(theta, x, *rest), has_aux)
             self._aux_leaves, self._aux_structure = jax.tree.flatten(aux)
             arrays = [leaf for leaf in self._aux_leaves if is_array(leaf)]
             self._aux_leaves = [_ARRAY if is_array(leaf) else leaf for leaf in self._aux_leaves]
@@ -258,7 +258,7 @@ def _ignored(argument: str, thing: str) -> ValueError:
     )
 
 
-def _checked(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
+def checked_loss(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise ValueError("With has_aux=True, the loss must return a pair (loss, aux).")
     loss, aux = result if has_aux else (result, None)
