@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ccsgd_jax._arguments import require, require_non_negative
-from ccsgd_jax._inference._arrays import as_floats
+from ccsgd_jax._inference._layout import as_floats
 from ccsgd_jax._inference._newton import Box
 from ccsgd_jax.noise import Columns, Gaussian, Law
 

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from ccsgd_jax._arguments import require_non_negative
-from ccsgd_jax._inference._arrays import flatten
 from ccsgd_jax._inference._curve_data import Curve, read_errors, read_parameters, read_points
 from ccsgd_jax._inference._curve_weights import (
     Tangent,
@@ -19,6 +18,7 @@ from ccsgd_jax._inference._curve_weights import (
 )
 from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
 from ccsgd_jax._inference._laws import row_covariances
+from ccsgd_jax._inference._layout import flatten
 from ccsgd_jax._inference._naive import minimise
 from ccsgd_jax._inference._newton import Box
 from ccsgd_jax._inference._plots import Points

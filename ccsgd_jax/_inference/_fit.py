@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ccsgd_jax._inference._arrays import flatten
+from ccsgd_jax._inference._additivity import Reduction, find_reduction
 from ccsgd_jax._inference._equations import FitError
 from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
+from ccsgd_jax._inference._layout import as_arrays, flatten
 from ccsgd_jax._inference._naive import minimise
 from ccsgd_jax._inference._newton import Box
 from ccsgd_jax._inference._prediction import TreeModel
-from ccsgd_jax._inference._reduction import Reduction, find_reduction
 from ccsgd_jax._inference._replicates import lone_readings
 from ccsgd_jax._inference._result import FitResult
 from ccsgd_jax._inference._rows import Rows
@@ -67,13 +67,14 @@ def fit(
         >>> print(f"{result.naive['b']:.1f} {result.params['b']:.1f}")
         0.6 0.8
     """
-    if not isinstance(args, tuple | list) or (isinstance(args, list) and np.isscalar(args[0])):
-        args = (args,)
+    # A list of numbers is one array, but a list of arrays is several arguments.
+    args = as_arrays(args)
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
     with jax.enable_x64(True):
         start, layout, names = flatten(params)
-        rows = gather_rows(inputs, tuple(args), omega, mesh)
+        rows = gather_rows(inputs, args, omega, mesh)
         codes = cluster_codes(cluster, rows.count)
         objective = trace(loss_fn, layout, start, rows)
         survey = functools.partial(find_reduction, objective, rows)

@@ -11,12 +11,12 @@ import numpy as np
 
 from ccsgd_jax import rules
 from ccsgd_jax._continuation import Kind
+from ccsgd_jax._inference._additivity import Reduction
 from ccsgd_jax._inference._equations import FitError
 from ccsgd_jax._inference._loss_equations import LossEquations, batch_loss
 from ccsgd_jax._inference._naive import Minimum
 from ccsgd_jax._inference._newton import Box, standard_error
 from ccsgd_jax._inference._objective import Objective
-from ccsgd_jax._inference._reduction import Reduction
 from ccsgd_jax._inference._replicates import with_known_covariance
 from ccsgd_jax._inference._root import Root, Unsound, follow
 from ccsgd_jax._inference._rows import Chunk, Rows, chunk_size

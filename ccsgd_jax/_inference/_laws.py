@@ -6,13 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ccsgd_jax._rows import varies_by_row
 from ccsgd_jax.noise._base import Law, Term
 from ccsgd_jax.noise._gaussian import NORMAL
-
-
-def varies_by_row(law: Law | None, shape: tuple[int, ...]) -> list[bool]:
-    """For each leaf of `law`, whether it has an entry for each row of observations of `shape`."""
-    return [np.ndim(leaf) >= len(shape) and len(leaf) == shape[0] for leaf in jax.tree.leaves(law)]
 
 
 def select_rows(law: Law, shape: tuple[int, ...], rows: Any) -> Law:

@@ -11,10 +11,11 @@ import numpy as np
 
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._corrected import corrected_loss
+from ccsgd_jax._inference._additivity import Reduction
 from ccsgd_jax._inference._equations import Evaluation
 from ccsgd_jax._inference._objective import Objective, compiled, each_row
-from ccsgd_jax._inference._reduction import Reduction
-from ccsgd_jax._inference._rows import Chunk, Rows, replicate
+from ccsgd_jax._inference._rows import Chunk, Rows
+from ccsgd_jax._rows import replicate
 from ccsgd_jax.noise import Law
 
 # How many chunks are dispatched before the first result is awaited.

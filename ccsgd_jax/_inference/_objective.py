@@ -12,8 +12,9 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import Mesh
 
-from ccsgd_jax._inference._arrays import Layout, identity_of
-from ccsgd_jax._inference._rows import Rows, Skeleton, running_on
+from ccsgd_jax._inference._layout import Layout, identity_of
+from ccsgd_jax._inference._rows import Rows, running_on
+from ccsgd_jax._rows import Skeleton
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccsgd_jax._inference._equations import Path
+from ccsgd_jax._plotting import pyplot
 
 _MOST_PANELS = 24
 _MOST_POINTS = 2000
@@ -29,7 +30,7 @@ def plot_path(
         raise ValueError(f"Pass names= with 1 to {_MOST_PANELS} of the parameters {names[:50]}.")
     width = min(len(chosen), 3)
     height = math.ceil(len(chosen) / width)
-    figure = _pyplot().figure(figsize=(3.4 * width, 2.6 * height + 0.3), layout="constrained")
+    figure = pyplot().figure(figsize=(3.4 * width, 2.6 * height + 0.3), layout="constrained")
     for panel, name in enumerate(chosen, start=1):
         ax = figure.add_subplot(height, width, panel)
         values, interval = path.estimates[:, names.index(name)], intervals[names.index(name)]
@@ -50,7 +51,7 @@ def plot_curve(
 ) -> Any:
     if points is None:
         raise ValueError("plot() draws a curve_fit of one input. Use plot_path() or predict().")
-    ax = ax or _pyplot().subplots(layout="constrained")[1]
+    ax = ax or pyplot().subplots(layout="constrained")[1]
     x, y, x_err, y_err = (part[:: math.ceil(len(points.x) / _MOST_POINTS)] for part in points)
     label = "data" if len(x) == len(points.x) else f"data ({len(x):,} of {len(points.x):,})"
     alpha = float(np.clip(8 / np.sqrt(len(x)), 0.15, 1))
@@ -63,11 +64,3 @@ def plot_curve(
     ax.set(xlabel="x", ylabel="y")
     ax.legend()
     return ax
-
-
-def _pyplot() -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("Plots need Matplotlib: pip install 'ccsgd-jax[plot]'") from error
-    return pyplot

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax._inference._arrays import Layout, as_arrays
+from ccsgd_jax._inference._layout import Layout, as_arrays
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ Memory is then bounded, and one compiled program serves any number of rows.
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -12,12 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ccsgd_jax._inference._arrays import as_arrays
-from ccsgd_jax._problem import is_array
+from ccsgd_jax._inference._layout import as_arrays
+from ccsgd_jax._rows import Skeleton, mesh_of_rows, replicate
 
-_BY_ROW, _SHARED = "by row", "shared"
 _LARGEST_CHUNK = 2048
 # How many intermediate numbers one chunk should make, roughly.
 _WORKSPACE = 2**24
@@ -25,23 +23,6 @@ _WORKSPACE = 2**24
 
 def chunk_size(numbers_per_row: float) -> int:
     return int(np.clip(2 ** np.floor(np.log2(_WORKSPACE / numbers_per_row)), 4, _LARGEST_CHUNK))
-
-
-@dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """The hashable remainder of a pytree. Each slot is _BY_ROW, _SHARED or (a static leaf,)."""
-
-    structure: Any
-    slots: tuple[Any, ...]
-
-    @property
-    def by_row(self) -> list[bool]:
-        return [slot == _BY_ROW for slot in self.slots]
-
-    def merge(self, by_row: list[Any], shared: list[Any]) -> Any:
-        sources = {_BY_ROW: iter(by_row), _SHARED: iter(shared)}
-        leaves = [next(sources[slot]) if isinstance(slot, str) else slot[0] for slot in self.slots]
-        return jax.tree.unflatten(self.structure, leaves)
 
 
 class Chunk(NamedTuple):
@@ -62,17 +43,8 @@ class Rows:
     def __init__(
         self, tree: Any, by_row: list[bool], count: int, mesh: Mesh | None, pooled: list[int]
     ) -> None:
-        self.pooled = pooled
-        leaves, structure = jax.tree.flatten(tree)
-        slots = tuple(
-            _BY_ROW if varies else _SHARED if is_array(leaf) else (leaf,)
-            for leaf, varies in zip(leaves, by_row, strict=True)
-        )
-        self.count, self.skeleton = count, Skeleton(structure, slots)
-        self.by_row = [leaf for leaf, slot in zip(leaves, slots, strict=True) if slot is _BY_ROW]
-        self.shared = [leaf for leaf, slot in zip(leaves, slots, strict=True) if slot is _SHARED]
-        # The compiler places everything but the rows, whatever the user's axis types.
-        self.mesh = mesh and Mesh(mesh.devices.ravel(), ("rows",), axis_types=(AxisType.Auto,))
+        self.count, self.mesh, self.pooled = count, mesh_of_rows(mesh), pooled
+        self.skeleton, self.by_row, self.shared = Skeleton.split(tree, by_row)
 
     @property
     def tree(self) -> Any:
@@ -143,13 +115,6 @@ def running_on(mesh: Mesh | None) -> Iterator[None]:
     """Float64 and this mesh, whatever the caller has set."""
     with jax.enable_x64(True), jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         yield
-
-
-def replicate(tree: Any, mesh: Mesh | None) -> Any:
-    """Inside a compiled program, make results readable from every process."""
-    if mesh is None:
-        return tree
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 class _LocalBlocks:

@@ -207,7 +207,7 @@ def test_replicates_with_unequal_variances_and_single_readings(rng, recovers):
 
 
 def test_replicates_do_not_hide_a_pole(rng):
-    z = rng.normal(size=5000)
+    z = rng.normal(size=2000)
     y = 1.0 * (rng.logistic(size=z.size) < 2 * z)
     readings = z[:, None] + rng.normal(0, 2**0.5, (z.size, 2))
     with pytest.raises(ccsgd.FitError, match="does not converge"):

@@ -1,6 +1,5 @@
 """The covariance of the error on a design that is affine in the noisy columns."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,21 +41,19 @@ def find_slopes(terms: Terms) -> dict[str, list[Slope]]:
 
 
 def design_noise(slopes: dict[str, list[Slope]], blocks: list[Block], width: int) -> DesignNoise:
-    """Entries that all rows share go into the first pattern. Each other gets its own."""
-    patterns, factors = [np.zeros((width, width))], [np.ones(1)]
+    half, entries, factors = np.zeros((width, width)), [], [np.ones(1)]
     for block in blocks:
         covariances = block.covariances()
-        entries = [(k, slope) for k, name in enumerate(block.columns) for slope in slopes[name]]
-        for (k, first), (m, second) in itertools.combinations_with_replacement(entries, 2):
-            factor = first.value * second.value * covariances[:, k, m]
-            if not factor.any():
-                continue
-            pattern = np.zeros((width, width))
-            pattern[first.column, second.column] = 1.0
-            pattern = pattern if first is second else pattern + pattern.T
+        moved = [(k, slope) for k, name in enumerate(block.columns) for slope in slopes[name]]
+        # The columns of different levels of a category never meet in one row.
+        active = np.array(np.broadcast_arrays(*(s.value != 0 for _, s in moved)), np.float32)
+        for a, b in np.argwhere(np.triu(active @ active.T)):
+            (k, first), (m, second) = moved[a], moved[b]
+            factor = first.value * second.value * covariances[:, k, m] / (2 if a == b else 1)
             if (factor == factor[0]).all():
-                patterns[0] += factor[0] * pattern
+                half[first.column, second.column] += factor[0]
             else:
-                patterns.append(pattern)
+                entries.append((first.column, second.column))
                 factors.append(factor)
-    return DesignNoise(np.array(patterns), np.array(np.broadcast_arrays(*factors)))
+    pairs = np.array(entries, int).reshape(-1, 2)
+    return DesignNoise(half + half.T, pairs, np.array(np.broadcast_arrays(*factors)))

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from scipy.special import chdtrc
 
-from ccsgd_jax._inference._arrays import flatten
 from ccsgd_jax._inference._equations import Equations, FitError
 from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._design import Design
@@ -18,6 +17,7 @@ from ccsgd_jax._inference._glm._ordinary import ordinary_fit
 from ccsgd_jax._inference._glm._terms import Terms, TermsLoss
 from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
 from ccsgd_jax._inference._laws import is_gaussian
+from ccsgd_jax._inference._layout import flatten
 from ccsgd_jax._inference._loss_equations import LossEquations
 from ccsgd_jax._inference._naive import minimise
 from ccsgd_jax._inference._newton import Box

@@ -16,13 +16,31 @@ _CHUNK_ROWS = 10_240
 
 
 class DesignNoise(NamedTuple):
-    """The covariance of the error on row i of the design: Σ_e factors[e, i] · patterns[e].
+    """The covariance of the error on row i of the design: Σₑ factors[e, i] · Aₑ.
 
-    `factors` has a single column where all rows share the covariance.
+    A₀ is the part that all rows share, and has the factor 1. Each further Aₑ stands for one entry
+    that differs by row: it is 1 at that entry of `entries`, plus its own transpose.
     """
 
-    patterns: np.ndarray
+    shared: np.ndarray
+    entries: np.ndarray
     factors: np.ndarray
+
+    def at(self, rows: slice) -> np.ndarray:
+        return self.factors[:, rows] if len(self.entries) else self.factors
+
+    def times(self, theta: np.ndarray) -> np.ndarray:
+        """Each Aₑ·theta, as a row."""
+        products, each = np.zeros((len(self.entries), len(theta))), np.arange(len(self.entries))
+        for first, second in (self.entries.T, self.entries.T[::-1]):
+            products[each, first] += theta[second]
+        return np.vstack([self.shared @ theta, products])
+
+    def combined(self, weights: np.ndarray) -> np.ndarray:
+        """Σₑ weights[e] · Aₑ."""
+        half = np.zeros_like(self.shared)
+        np.add.at(half, tuple(self.entries.T), weights[1:])
+        return weights[0] * self.shared + half + half.T
 
 
 class Sample(NamedTuple):
@@ -79,13 +97,8 @@ class LinearEquations:
     def coefficients(self, theta: np.ndarray, share: float, rows: slice) -> Score:
         """The unweighted a and b of each row."""
         assert self.score is not None and self.noise is not None
-        s = share * (self.noise.patterns @ theta @ theta) @ self._factors(rows)
+        s = share * (self.noise.times(theta) @ theta) @ self.noise.at(rows)
         return self.score(self.sample.predictor(theta, rows), s, self.sample.response[rows])
-
-    def _factors(self, rows: slice) -> np.ndarray:
-        assert self.noise is not None
-        factors = self.noise.factors
-        return factors if factors.shape[1] == 1 else factors[:, rows]
 
     def _ordinary(self, theta: np.ndarray, basis: np.ndarray, rows: slice) -> tuple[Any, ...]:
         parts = self.family.ordinary(self.sample.predictor(theta, rows), self.sample.response[rows])
@@ -100,12 +113,12 @@ class LinearEquations:
         assert self.noise is not None
         c = Score(*self.sample.weighted(self.coefficients(theta, share, rows), rows))
         x = basis.T @ self.sample.design[rows].T
-        f = np.broadcast_to(self._factors(rows), (len(self.noise.patterns), x.shape[1]))
-        pull = share * basis.T @ (self.noise.patterns @ theta).T  # Ωβ is pull @ f.
+        f = np.broadcast_to(self.noise.at(rows), (len(self.noise.factors), x.shape[1]))
+        pull = share * basis.T @ self.noise.times(theta).T  # Ωβ is pull @ f.
         fb = f * c.b
         by_eta = (x * c.a_eta) @ x.T + pull @ ((f * c.b_eta) @ x.T)
         by_s = x @ (f * c.a_s).T + pull @ ((f * c.b_s) @ np.ascontiguousarray(f).T)
-        direct = share * basis.T @ np.tensordot(fb.sum(axis=1), self.noise.patterns, 1) @ basis
+        direct = share * basis.T @ self.noise.combined(fb.sum(axis=1)) @ basis
         return x * c.a + pull @ fb, by_eta + 2 * by_s @ pull.T + direct
 
 

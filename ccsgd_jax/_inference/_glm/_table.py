@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ccsgd_jax._inference._arrays import as_floats
+from ccsgd_jax._inference._layout import as_floats
 
 # Text with more distinct values than this, most of which look like numbers, was meant as numbers.
 _MOST_NUMERIC_LEVELS = 20

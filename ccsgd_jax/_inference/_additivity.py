@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from ccsgd_jax._inference._objective import Objective, compiled, each_row
-from ccsgd_jax._inference._rows import Chunk, Rows, chunk_size, replicate
+from ccsgd_jax._inference._rows import Chunk, Rows, chunk_size
+from ccsgd_jax._rows import replicate
 
 _REMEDY = (
     "Write it as a mean or a sum of one term for each row, plus any penalty, or return those terms "

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax._problem import is_array
+from ccsgd_jax._arrays import is_array
 
 
 def as_arrays(tree: Any, *, integers: bool = True) -> Any:
