@@ -156,7 +156,7 @@ def _least_squares(
 
     if not (np.isfinite(residuals(start)).all() and np.isfinite(jacobian(start)).all()):
         return start  # `minimise` explains.
-    method = "trf" if np.isfinite([box.lower, box.upper]).any() else "lm"
+    method = "trf" if np.isfinite(np.array(box)).any() else "lm"
     with np.errstate(all="ignore"):
         found = least_squares(residuals, start, jacobian, box, method, x_scale="jac", gtol=1e-14)
     return found.x

@@ -41,6 +41,7 @@ class Rung:
     unbiased: bool = False
     witnesses: tuple["Rung", ...] = ()
 
+    @np.errstate(all="ignore")  # A rule that overflows does not hold.
     def holds(self, theta: np.ndarray, share: float, basis: np.ndarray) -> bool:
         """Whether both rules give the same scores, row by row.
 

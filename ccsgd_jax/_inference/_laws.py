@@ -18,7 +18,7 @@ def select_rows(law: Law, shape: tuple[int, ...], rows: Any) -> Law:
 
 
 def is_gaussian(law: Law, shape: tuple[int, ...]) -> bool:
-    return all(unit == NORMAL for unit, _ in _terms(law, shape))
+    return all(unit == NORMAL for unit, _ in sources(law, shape))
 
 
 def row_covariances(law: Law, inputs: np.ndarray) -> np.ndarray:
@@ -32,11 +32,13 @@ def row_covariances(law: Law, inputs: np.ndarray) -> np.ndarray:
         return (errors.T @ errors / len(errors))[None]
     k = math.prod(inputs.shape[1:])
     total = np.zeros((1, k, k))
-    for unit, factor in _terms(law, inputs.shape):
-        factor = factor.reshape(-1, k, factor.shape[-1])
+    for unit, factor in sources(law, inputs.shape):
         total = total + unit.moments(2)[2] * np.einsum("nir,njr->nij", factor, factor)
     return total
 
 
-def _terms(law: Law, shape: tuple[int, ...]) -> list[Term]:
-    return law._terms(np.eye(shape[1]) if len(shape) > 1 else None)
+def sources(law: Law, shape: tuple[int, ...]) -> list[Term]:
+    """The error as matrices, of shape (1 or n, k, r), times r independent variables each."""
+    k = math.prod(shape[1:])
+    terms = law._terms(np.eye(k) if len(shape) > 1 else None)
+    return [(unit, matrix.reshape(-1, k, matrix.shape[-1])) for unit, matrix in terms]

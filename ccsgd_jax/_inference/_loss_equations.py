@@ -48,12 +48,12 @@ class LossEquations:
         objective = dataclasses.replace(self.objective, skeleton=data.skeleton)
         return dataclasses.replace(self, objective=objective, data=data)
 
+    @np.errstate(all="ignore")  # The solver rejects a step that overflows.
     def evaluate(self, theta: np.ndarray, share: float, basis: np.ndarray) -> Evaluation:
         sums = sum(np.asarray(out[2]) for _, out in self._run(theta, share, basis))
         loss, score, curvature, meat = np.split(sums / self.rows, [1, 2, 2 + len(theta)])
-        with np.errstate(all="ignore"):  # The solver rejects a step that overflows.
-            hessian = curvature @ basis
-            return Evaluation(loss[0, 0], score[0], (hessian + hessian.T) / 2, meat)
+        hessian = curvature @ basis
+        return Evaluation(loss[0, 0], score[0], (hessian + hessian.T) / 2, meat)
 
     def scores(
         self, theta: np.ndarray, basis: np.ndarray, share: float = 1.0, *, alone: bool = False
@@ -98,7 +98,7 @@ def batch_loss(objective: Objective, chunk: Chunk) -> tuple[Callable[..., jax.Ar
 
         return weights * each_row(one)(inputs, list(itertools.compress(leaves, varies)))
 
-    return losses, jax.tree.structure(inputs).unflatten(laws), inputs
+    return losses, jax.tree.unflatten(jax.tree.structure(inputs), laws), inputs
 
 
 def _program(

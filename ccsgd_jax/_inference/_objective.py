@@ -43,6 +43,8 @@ class Objective:
         """`known_by` are the user's functions inside `function`."""
         objective = cls(function, layout, rows.skeleton, rows.mesh)
         traced = jax.make_jaxpr(objective.call)(theta, rows.blank(1).by_row, rows.shared)
+        if len(traced.out_avals) != 1:
+            raise ValueError("The function must return one array, without auxiliary outputs.")
         digest = hashlib.blake2b()
         _describe(traced, digest.update)
         names = tuple(identity_of(part) for part in (function, *known_by))

@@ -73,16 +73,19 @@ def test_without_noise_it_is_the_ordinary_glm(rng, family):
     )
 
 
-@pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma"])
-def test_closed_forms_agree_with_the_general_correction(rng, family):
-    data = table(rng, family).assign(v=rng.uniform(0.1, 0.5, 2000))
-    result = ccsgd.glm(
-        "y ~ a + b", data, family=family, omega={"a": "v", "b": 0.3}, estimator="corrected"
-    )
+@pytest.mark.parametrize(
+    ("family", "gaussian"), [*((f, True) for f in DRAW), ("binomial", False), ("gamma", False)]
+)
+def test_closed_forms_agree_with_the_general_correction(rng, family, gaussian):
+    data = table(rng, family)
+    law = noise.Gaussian(std=rng.uniform(0.3, 0.7, (2000, 2)))
+    law = law if gaussian else noise.LinearMap([[1, 0], [0.3, 0.8]], noise.Uniform(0.9))
+    options = {"family": family, "omega": {("a", "b"): law}, "estimator": "corrected"}
+    result = ccsgd.glm("y ~ a + b", data, **options)
     loss = lambda p, w, y: FAMILIES[family].entire(p[0] + w @ p[1:], y)
-    law = noise.Gaussian(std=data[["v"]].assign(b=0.3) ** 0.5)
     general = ccsgd.fit(loss, np.zeros(3), data[["a", "b"]], data.y, omega=law)
-    assert_allclose(result.params, general.params, atol=1e-7)
+    assert "closed form" in result.estimator
+    assert_allclose(result.params, general.params, atol=1e-6)
     assert_allclose(result.covariance, general.covariance, rtol=1e-4, atol=1e-9)
 
 

@@ -1,13 +1,14 @@
-"""The covariance of the error on a design that is affine in the noisy columns."""
+"""The error on a design that is affine in the noisy columns."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ccsgd_jax._inference._glm._blocks import Block
+from ccsgd_jax._inference._glm._exponents import Covariances, Sources
 from ccsgd_jax._inference._glm._formula import is_offset, reads
-from ccsgd_jax._inference._glm._linear import DesignNoise
 from ccsgd_jax._inference._glm._terms import Terms
+from ccsgd_jax._inference._laws import sources
 
 
 class Slope(NamedTuple):
@@ -40,20 +41,40 @@ def find_slopes(terms: Terms) -> dict[str, list[Slope]]:
     return slopes
 
 
-def design_noise(slopes: dict[str, list[Slope]], blocks: list[Block], width: int) -> DesignNoise:
+def covariances(slopes: dict[str, list[Slope]], blocks: list[Block], width: int) -> Covariances:
     half, entries, factors = np.zeros((width, width)), [], [np.ones(1)]
     for block in blocks:
-        covariances = block.covariances()
+        matrices = block.covariances()
         moved = [(k, slope) for k, name in enumerate(block.columns) for slope in slopes[name]]
         # The columns of different levels of a category never meet in one row.
         active = np.array(np.broadcast_arrays(*(s.value != 0 for _, s in moved)), np.float32)
         for a, b in np.argwhere(np.triu(active @ active.T)):
             (k, first), (m, second) = moved[a], moved[b]
-            factor = first.value * second.value * covariances[:, k, m] / (2 if a == b else 1)
+            factor = first.value * second.value * matrices[:, k, m] / (2 if a == b else 1)
             if (factor == factor[0]).all():
                 half[first.column, second.column] += factor[0]
             else:
                 entries.append((first.column, second.column))
                 factors.append(factor)
     pairs = np.array(entries, int).reshape(-1, 2)
-    return DesignNoise(half + half.T, pairs, np.array(np.broadcast_arrays(*factors)))
+    return Covariances(half + half.T, pairs, np.array(np.broadcast_arrays(*factors)))
+
+
+def shared_sources(
+    slopes: dict[str, list[Slope]], blocks: list[Block], width: int, rate: float
+) -> Sources | None:
+    """None unless all rows have the same law, and it has a partner."""
+    found = []
+    for block in blocks:
+        assert block.law is not None
+        mixing = np.zeros((width, len(block.columns)))
+        for k, name in enumerate(block.columns):
+            for column, value in slopes[name]:
+                if len(value) > 1:
+                    return None
+                mixing[column, k] = value[0]
+        for unit, loadings in sources(block.law, block.values.shape):
+            if len(loadings) > 1 or unit.why_no_partner:
+                return None
+            found.append((unit, mixing @ loadings[0]))
+    return Sources(found, rate)

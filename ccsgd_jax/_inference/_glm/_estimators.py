@@ -1,5 +1,7 @@
 """Choose a GLM's estimator, solve it, and test the assumptions that it adds."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from scipy.special import chdtrc
 from ccsgd_jax._inference._equations import Equations, FitError
 from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._design import Design
-from ccsgd_jax._inference._glm._design_noise import design_noise, find_slopes
+from ccsgd_jax._inference._glm._design_noise import covariances, find_slopes, shared_sources
 from ccsgd_jax._inference._glm._families import FAMILIES, ScoreFn
 from ccsgd_jax._inference._glm._linear import LinearEquations
 from ccsgd_jax._inference._glm._ordinary import ordinary_fit
@@ -51,7 +53,8 @@ class Estimation:
         self.gaussian = all(
             block.law and is_gaussian(block.law, block.values.shape) for block in design.blocks
         )
-        self.linear = self.terms.linear
+        self.linear, self.width = self.terms.linear, len(design.model.names)
+        self.slopes = find_slopes(self.terms) if self.linear else {}
         self.ordinary = ordinary_fit(design.sample, self.family, design.model.names)
         for block in design.blocks:
             block.refuse_excess()
@@ -59,7 +62,7 @@ class Estimation:
     def result(self, estimator: str) -> FitResult:
         design, solved = self.design, self._solve(estimator)
         pooled = nuisance(solved.root, _nudged(solved, design.blocks))
-        uneven = pooled and chdtrc(len(design.model.names), pooled.bias) < _SIGNIFICANCE
+        uneven = pooled and chdtrc(self.width, pooled.bias) < _SIGNIFICANCE
         if uneven and estimator != "conditional":
             note = "The readings' variance differs between rows, so each row's own is used."
             solved = self._by_loss(pooled=False)._replace(notes=(note,))
@@ -104,21 +107,29 @@ class Estimation:
             raise FitError(f"{error} {note}", error.path) from None
 
     def _corrected(self) -> Solved:
+        name = f"complex correction of {self.family.entire_name}, in closed form"
         # A quadratic loss sees only the covariance of the noise, whatever its law.
-        exact = self.gaussian or self.design.model.family == "gaussian"
-        if self.linear and exact and self.family.corrected:
-            name = f"complex correction of {self.family.entire_name}, in closed form"
-            return self._closed_form(self.family.corrected, name)
-        return self._by_loss(pooled=True)
+        noise: Callable[..., Any] = covariances
+        if not (self.gaussian or self.design.model.family == "gaussian"):
+            noise = functools.partial(shared_sources, rate=self.family.rate)
+        if not self.linear or noise(self.slopes, self.design.blocks, self.width) is None:
+            return self._by_loss(pooled=True)
+        return self._closed_form(self.family.corrected, name, noise)
 
-    def _closed_form(self, score: ScoreFn, name: str) -> Solved:
-        sample, slopes, family = self.design.sample, find_slopes(self.terms), self.family
+    def _closed_form(
+        self, score: ScoreFn, name: str, noise: Callable[..., Any] = covariances
+    ) -> Solved:
+        family, naive = self.family, self.ordinary
+        if score is family.corrected and family.uncorrected:
+            family = dataclasses.replace(family, ordinary=family.uncorrected)
+            equations = LinearEquations(self.design.sample, family)
+            naive = minimise(equations, naive.theta, Box(), self.design.model.names, naive.basis)
 
         def build(blocks: list[Block]) -> LinearEquations:
-            noise = design_noise(slopes, blocks, len(self.ordinary.theta))
-            return LinearEquations(sample, family, score, noise)
+            errors = noise(self.slopes, blocks, self.width)
+            return LinearEquations(self.design.sample, family, score, errors)
 
-        return Solved(follow(build(self.design.blocks), self.ordinary, Box()), name, build)
+        return Solved(follow(build(self.design.blocks), naive, Box()), name, build)
 
     def _by_loss(self, *, pooled: bool) -> Solved:
         sample, (clean, state) = self.design.sample, self.terms.constants

@@ -1,7 +1,8 @@
-"""Families, and their scores in closed form when Gaussian noise enters the predictor linearly.
+"""Families, and their scores in closed form when noise enters the predictor linearly.
 
 Every score then has the form a·x + b·Ωβ, where x is a row of the design, Ω is the covariance of
-its error, and a and b depend only on the response y, on η = x·β and on s = βᵀΩβ.
+its error, and a and b depend only on the response y, on η = x·β and on s = βᵀΩβ. The
+corrected scores also hold for other laws, with s and Ωβ as `_exponents` defines them.
 """
 
 import dataclasses
@@ -39,6 +40,8 @@ class Family:
         entire: a loss without poles that has the same population minimum, and its name.
         corrected: the complex correction of that loss.
         conditional: the conditional score of Stefanski and Carroll.
+        uncorrected: like `ordinary`, for an entire loss that is not the usual one.
+        rate: the entire loss is made of exp(±rate·η).
     """
 
     link: Callable[[Any], Any]
@@ -48,8 +51,10 @@ class Family:
     ordinary: Callable[[np.ndarray, np.ndarray], tuple[Any, Any, Any]]
     entire: Callable[..., Any]
     entire_name: str
-    corrected: ScoreFn | None
+    corrected: ScoreFn
     conditional: ScoreFn | None = None
+    uncorrected: Callable[[np.ndarray, np.ndarray], tuple[Any, Any, Any]] | None = None
+    rate: float = 1.0
 
 
 def _squared(eta: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
@@ -68,6 +73,17 @@ def _log_loss(eta: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
     surprise = (eta > 0) - y
     slope = surprise + np.where(eta > 0, -rarer, rarer)
     return np.log1p(odds) + surprise * eta, slope, rarer * (1 - rarer)
+
+
+def _exponential(eta: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
+    one, zero = y * np.exp(-eta / 2), (1 - y) * np.exp(eta / 2)
+    return one + zero, (zero - one) / 2, (one + zero) / 4
+
+
+def _corrected_exponential(eta: np.ndarray, s: np.ndarray, y: np.ndarray) -> Score:
+    """From (y·exp(−η/2) + (1 − y)·exp(η/2))·exp(−s/8)."""
+    _, slope, curvature = (part * np.exp(-s / 8) for part in _exponential(eta, y))
+    return Score(slope, curvature, -slope / 8, -curvature, -slope / 4, curvature / 8)
 
 
 def _conditional_logistic(eta: np.ndarray, s: np.ndarray, y: np.ndarray) -> Score:
@@ -127,8 +143,10 @@ FAMILIES = {
         _log_loss,
         losses.binary_exponential,
         "the exponential loss for log-odds",
-        None,
+        _corrected_exponential,
         _conditional_logistic,
+        _exponential,
+        rate=0.5,
     ),
     "poisson": Family(
         np.log,

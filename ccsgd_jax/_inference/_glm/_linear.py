@@ -10,37 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccsgd_jax._inference._equations import Evaluation
+from ccsgd_jax._inference._glm._exponents import Covariances, Sources
 from ccsgd_jax._inference._glm._families import Family, Score, ScoreFn
 
 _CHUNK_ROWS = 10_240
-
-
-class DesignNoise(NamedTuple):
-    """The covariance of the error on row i of the design: Σₑ factors[e, i] · Aₑ.
-
-    A₀ is the part that all rows share, and has the factor 1. Each further Aₑ stands for one entry
-    that differs by row: it is 1 at that entry of `entries`, plus its own transpose.
-    """
-
-    shared: np.ndarray
-    entries: np.ndarray
-    factors: np.ndarray
-
-    def at(self, rows: slice) -> np.ndarray:
-        return self.factors[:, rows] if len(self.entries) else self.factors
-
-    def times(self, theta: np.ndarray) -> np.ndarray:
-        """Each Aₑ·theta, as a row."""
-        products, each = np.zeros((len(self.entries), len(theta))), np.arange(len(self.entries))
-        for first, second in (self.entries.T, self.entries.T[::-1]):
-            products[each, first] += theta[second]
-        return np.vstack([self.shared @ theta, products])
-
-    def combined(self, weights: np.ndarray) -> np.ndarray:
-        """Σₑ weights[e] · Aₑ."""
-        half = np.zeros_like(self.shared)
-        np.add.at(half, tuple(self.entries.T), weights[1:])
-        return weights[0] * self.shared + half + half.T
 
 
 class Sample(NamedTuple):
@@ -70,7 +43,7 @@ class LinearEquations:
     sample: Sample
     family: Family
     score: ScoreFn | None = None
-    noise: DesignNoise | None = None
+    noise: Covariances | Sources | None = None
 
     @property
     def rows(self) -> int:
@@ -97,8 +70,12 @@ class LinearEquations:
     def coefficients(self, theta: np.ndarray, share: float, rows: slice) -> Score:
         """The unweighted a and b of each row."""
         assert self.score is not None and self.noise is not None
-        s = share * (self.noise.times(theta) @ theta) @ self.noise.at(rows)
+        s = self.noise.spread(theta, share).value @ self._factors(rows)
         return self.score(self.sample.predictor(theta, rows), s, self.sample.response[rows])
+
+    def _factors(self, rows: slice) -> np.ndarray:
+        assert self.noise is not None
+        return self.noise.factors[:, rows] if len(self.noise.factors) > 1 else self.noise.factors
 
     def _ordinary(self, theta: np.ndarray, basis: np.ndarray, rows: slice) -> tuple[Any, ...]:
         parts = self.family.ordinary(self.sample.predictor(theta, rows), self.sample.response[rows])
@@ -113,12 +90,13 @@ class LinearEquations:
         assert self.noise is not None
         c = Score(*self.sample.weighted(self.coefficients(theta, share, rows), rows))
         x = basis.T @ self.sample.design[rows].T
-        f = np.broadcast_to(self.noise.at(rows), (len(self.noise.factors), x.shape[1]))
-        pull = share * basis.T @ self.noise.times(theta).T  # Ωβ is pull @ f.
+        f = np.broadcast_to(self._factors(rows), (len(self.noise.factors), x.shape[1]))
+        spread = self.noise.spread(theta, share)
+        pull = basis.T @ spread.pull.T  # Ωβ is pull @ f.
         fb = f * c.b
         by_eta = (x * c.a_eta) @ x.T + pull @ ((f * c.b_eta) @ x.T)
         by_s = x @ (f * c.a_s).T + pull @ ((f * c.b_s) @ np.ascontiguousarray(f).T)
-        direct = share * basis.T @ self.noise.combined(fb.sum(axis=1)) @ basis
+        direct = basis.T @ spread.curvature(fb.sum(axis=1)) @ basis
         return x * c.a + pull @ fb, by_eta + 2 * by_s @ pull.T + direct
 
 
