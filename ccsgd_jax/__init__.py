@@ -2,6 +2,7 @@
 
 from ccsgd_jax import bounds, losses, noise, rules, schedules, streaming
 from ccsgd_jax._averaging import averaged_params, polyak_average, step_weighted_average
+from ccsgd_jax._check import Report, check
 from ccsgd_jax._continuation import GrowthControl, NotAnalyticError
 from ccsgd_jax._corrected import corrected_loss
 from ccsgd_jax._diagnostics import diagnostics
@@ -15,8 +16,10 @@ __all__ = [
     "GrowthControl",
     "HeavyTailWarning",
     "NotAnalyticError",
+    "Report",
     "averaged_params",
     "bounds",
+    "check",
     "complex_correction",
     "corrected_loss",
     "curve_fit",

@@ -117,7 +117,7 @@ def estimate(
 ) -> Estimate:
     """Evaluates the corrected loss, or refuses to."""
     if not problem.sources:
-        return Estimate(jnp.mean(problem.program(Mode(), problem.values)[0]), exact=True)
+        return Estimate(problem.plain_loss(), exact=True)
     _require_partner(problem)
     exact = problem.kind <= Kind.EXPONENTIAL
     if growth is None and not exact:

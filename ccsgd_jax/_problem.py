@@ -136,6 +136,10 @@ class Problem:
                 components[index], leaves[index] = law.components(readings), law.observed(readings)
         return components
 
+    def plain_loss(self) -> jax.Array:
+        """The mean loss at the observed inputs, uncorrected."""
+        return jnp.mean(self.program(Mode(), self.values)[0])
+
     def aux(self, statistics: Sequence[jax.Array]) -> Any:
         """The loss's auxiliary output at the observed inputs, with these `statistics` in it."""
         given = dict(zip(self.statistics.outputs, statistics, strict=True))

@@ -9,7 +9,7 @@ import optax
 from jax import lax
 
 from ccsgd_jax._arrays import is_array, is_float
-from ccsgd_jax._continuation import GrowthControl, Mode
+from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._corrected import Estimate, check_options, estimate
 from ccsgd_jax._incoming import guard_incoming
 from ccsgd_jax._keys import as_key, from_words
@@ -142,13 +142,9 @@ def complex_correction(
             result = estimate(problem_at(trainable), rule, growth, step_key)
             return result.loss, result
 
-        def plain_loss(trainable: list[Any]) -> jax.Array:
-            problem = problem_at(trainable)
-            return jnp.mean(problem.program(Mode(), problem.values)[0])
-
         gradients, result = jax.grad(objective, has_aux=True)(trainable)
         if jax.tree.leaves(updates):  # flax.nnx turns None into an empty State
-            plain = jax.grad(plain_loss)(trainable)
+            plain = jax.grad(lambda theta: problem_at(theta).plain_loss())(trainable)
             gradients = guard_incoming(gradients, structure.flatten_up_to(updates), plain, axes)
         readings = result.loss, result.controlled, result.heavy_tailed
         gradients, readings = _device_mean((gradients, readings), axes)

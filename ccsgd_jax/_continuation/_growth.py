@@ -1,12 +1,21 @@
 """Keeps the argument of each nonlinearity close to the real line."""
 
 import dataclasses
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
+
+# The thresholds for an argument that is nonlinear in the inputs, relative to an affine one's.
+_NESTED = 0.4
+# The penalty's gradient on one entry at twice its threshold, relative to the loss's. Without it a
+# network learns to exploit the clamp's bias, and the corrected loss runs to −∞.
+_OUTLIER_STRENGTH = 2.0
+# The force stops growing at this many thresholds, so that one wild row cannot swamp a batch.
+_LARGEST_EXCESS = 8.0
 
 
 @jax.tree_util.register_pytree_node_class
@@ -17,24 +26,28 @@ class GrowthControl:
     Each nonlinearity has a *reach*: how far its argument may leave the real line before it meets
     a pole (π/2 for tanh, π for SiLU) or grows large (π for sin). With b the imaginary argument:
 
-    - a unit whose RMS b exceeds `cap * reach` is pushed back by a penalty, which is zero below
-      the cap. It enters the gradient alone, and is proportional to the loss's own gradient at
-      that layer, so the scales of the loss and of the inputs do not matter;
-    - b is clamped to `±clamp * reach`.
+    - b is clamped to `±clamp * reach`;
+    - a penalty pushes back each unit whose RMS b is over `cap * reach`, and each b that is over
+      `clamp * reach`. Below both it is zero. Where the argument is itself nonlinear in the inputs,
+      as after the first layer, b has heavier tails, and both thresholds are 0.4 times as large.
+
+    The penalty enters the gradient alone, in proportion to the loss's own gradient at that row and
+    layer. So the scales of the loss and of the inputs do not matter, and the cap adapts: a unit
+    goes past it as far as the data's pull on that unit stands out from the gradient's noise.
 
     Args:
         cap: the RMS at which the penalty starts, as a share of the reach. It may be traced.
         clamp: the largest argument, as a share of the reach; below 1.
-        strength: the penalty's gradient at twice the cap, relative to the loss's.
+        strength: the penalty's gradient at twice the cap, relative to the loss's. It may be traced.
 
     Examples:
         >>> import ccsgd_jax as ccsgd
         >>> correction = ccsgd.complex_correction(0.16, growth=ccsgd.GrowthControl())
     """
 
-    cap: ArrayLike = 0.15
+    cap: ArrayLike = 0.35
     clamp: float = 0.7
-    strength: ArrayLike = 1.0
+    strength: ArrayLike = 0.3
 
     def __post_init__(self) -> None:
         for name in ("cap", "clamp", "strength"):
@@ -64,47 +77,53 @@ class GrowthControl:
         return cls(leaves[0], clamp, leaves[1]) if leaves else cls.open()
 
 
-@jax.custom_vjp
-def _penalised(
-    anchor: jax.Array, offset: jax.Array, stiffness: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The identity, with a restoring force on `offset` in its gradient."""
-    return anchor, offset
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _clamped(
+    offset: jax.Array, stiffness: jax.Array, limit: float, outlier: float, units: tuple[int, ...]
+) -> jax.Array:
+    """The clamp, with the penalty's restoring force in its gradient."""
+    return jnp.clip(offset, -limit, limit)
 
 
-def _penalised_forward(anchor: jax.Array, offset: jax.Array, stiffness: jax.Array) -> tuple:
-    return (anchor, offset), (offset, stiffness)
+def _clamped_forward(offset: jax.Array, stiffness: jax.Array, limit: float, *_: object) -> tuple:
+    return jnp.clip(offset, -limit, limit), (offset, stiffness)
 
 
-def _penalised_backward(saved: tuple, cotangents: tuple) -> tuple:
+def _clamped_backward(
+    limit: float, outlier: float, units: tuple[int, ...], saved: tuple, cotangent: jax.Array
+) -> tuple:
     offset, stiffness = saved
-    on_anchor, on_offset = cotangents
-    pull = lax.stop_gradient(jnp.sqrt(jnp.mean(on_anchor**2 + on_offset**2)))
-    return on_anchor, on_offset + pull * stiffness * offset, None
+    pull = lax.stop_gradient(jnp.sqrt(jnp.mean(cotangent**2, units, keepdims=True)))
+    excess = jnp.clip(
+        offset / outlier - jnp.clip(offset / outlier, -1, 1), -_LARGEST_EXCESS, _LARGEST_EXCESS
+    )
+    force = pull * (stiffness * offset + _OUTLIER_STRENGTH * excess)
+    return jnp.where(jnp.abs(offset) > limit, 0, cotangent) + force, None
 
 
-_penalised.defvjp(_penalised_forward, _penalised_backward)
+_clamped.defvjp(_clamped_forward, _clamped_backward)
 
 
 def restrain(
-    anchor: jax.Array,
     offset: jax.Array,
     reach: float,
     growth: GrowthControl,
     node_size: ArrayLike,
     row_axis: int,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Applies the penalty and the clamp to `offset`, the part of an argument that V causes.
+    affine: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """Applies the penalty and the clamp to `offset`, an argument's imaginary part.
 
-    Returns the anchor (the argument's other part), the offset, and the share of units over the cap.
+    Returns the clamped offset, and the share of units over the cap.
     """
     # The last axis lists the units, unless it lists the rows.
-    axes = tuple({*range(offset.ndim - 1), *([row_axis] if row_axis >= 0 else [])})
-    size = jnp.sqrt(jnp.mean(lax.stop_gradient(offset) ** 2, axes, keepdims=True))
-    cap = (jnp.asarray(growth.cap) * reach * node_size).astype(offset.dtype)
-    over = size > cap
-    stiffness = jnp.where(over, growth.strength * (1 / cap - 1 / size), 0).astype(offset.dtype)
-    anchor, offset = _penalised(anchor, offset, lax.stop_gradient(stiffness))
-    limit = growth.clamp * reach
-    clamped = jnp.where(jnp.abs(offset) > limit, jnp.copysign(limit, offset), offset)
-    return anchor, clamped, jnp.mean(over, dtype=jnp.float32)
+    units = (offset.ndim - 1,) if offset.ndim - 1 not in (-1, row_axis) else ()
+    others = tuple(range(offset.ndim - len(units)))
+    size = jnp.sqrt(jnp.mean(lax.stop_gradient(offset) ** 2, others, keepdims=True))
+    room = reach * (1 if affine else _NESTED)
+    excess = size / (jnp.asarray(growth.cap) * room * node_size) - 1
+    over = excess > 0
+    stiffness = jnp.where(over, growth.strength * jnp.minimum(excess, _LARGEST_EXCESS) / size, 0)
+    stiffness = lax.stop_gradient(stiffness).astype(offset.dtype)
+    clamped = _clamped(offset, stiffness, growth.clamp * reach, growth.clamp * room, units)
+    return clamped, jnp.mean(over, dtype=jnp.float32)

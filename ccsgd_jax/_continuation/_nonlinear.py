@@ -30,20 +30,19 @@ def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple
 
     def control(mode: Mode, a: jax.Array, b: jax.Array, observed: jax.Array | None) -> tuple:
         assert mode.growth is not None
-        settings = (mode.growth, mode.node_size, argument.rows)
+        settings = (function.reach, mode.growth, mode.node_size, argument.rows, argument.affine)
         if danger == Danger.IMAGINARY:
-            return restrain(a, b, function.reach, *settings)
+            return a, *restrain(b, *settings)
         assert observed is not None
-        observed, unit, reach = observed.astype(a.dtype), jnp.ones((), a.dtype), function.reach
+        observed, unit = observed.astype(a.dtype), jnp.ones((), a.dtype)
         if danger == Danger.RELATIVE:
             distance = jnp.abs(observed + 1 if name == "log1p" else observed)
             unit = jnp.where(distance > 0, distance, 1)
         # Masked entries are infinite, and have no displacement.
         finite = jnp.isfinite(observed)
-        shift, b, over = restrain(
-            jnp.where(finite, a - observed, 0) / unit, b / unit, reach, *settings
-        )
-        limit = mode.growth.clamp * reach
+        shift = jnp.where(finite, a - observed, 0) / unit
+        b, over = restrain(b / unit, *settings)
+        limit = mode.growth.clamp * function.reach
         held = observed + unit * jnp.clip(shift, -limit, limit)
         return jnp.where(finite, held, a), unit * b, over
 
