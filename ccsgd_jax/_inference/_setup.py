@@ -51,10 +51,10 @@ def trace(
         ) from error
 
 
-def check_size(parameters: int, rows: int) -> None:
+def check_size(parameters: int, rows: float, subject: str = "The model") -> None:
     if parameters > MOST_PARAMETERS:
         raise ValueError(
-            f"The model has {parameters:,} parameters, and standard errors are computed for at "
+            f"{subject} has {parameters:,} parameters, and standard errors are computed for at "
             f"most {MOST_PARAMETERS:,}. For a large model, use ccsgd.train."
         )
     if rows <= parameters:

@@ -75,6 +75,7 @@ def test_a_dot_and_a_labelled_covariance(data):
         ("calls lgo", "y ~ x + lgo(v)", {}),
         ("'g', which is text.*holds '.'", "y ~ g", {"omega": {"g": 1}}),
         ("'comma' is text.*decimal=", "y ~ x + comma", {}),
+        ("'dirty' is text.*row 3 holds '[?]'", "y ~ x + dirty", {}),
         ("'padded' has levels that differ only by spaces", "y ~ x + padded", {}),
         ("'date' has the type datetime", "y ~ x + date", {}),
         ("'endless' is infinite in row 0", "y ~ x + endless", {}),
@@ -109,8 +110,21 @@ def test_errors_name_the_cause(data, message, formula, options):
         comma=data.v.astype(str).str.replace(".", ","),
         padded=data.g.where(data.flag, data.g + " "),
         date=pd.to_datetime(data.x, unit="D"),
+        dirty=(data.x % 4).astype(str).mask(data.index == 3, "?"),
         endless=np.inf,
         rare=data.flag & (data.g != "c"),
     )
     with pytest.raises(ValueError, match=message):
         ccsgd.glm(formula, data, **{"omega": {"x": 50}} | options)
+
+
+def test_empty_tables_and_identifiers_are_refused_at_once(data, rng):
+    with pytest.raises(ValueError, match="no rows"):
+        ccsgd.glm("y ~ x", data[:0], omega={"x": 1})
+    people = {
+        "y": rng.random(50_000),
+        "x": rng.random(50_000),
+        "id": [f"P{i}" for i in range(50_000)],
+    }
+    with pytest.raises(ValueError, match="'id' alone has 50,000 parameters"):
+        ccsgd.glm("y ~ x + id", people, omega={"x": 0.01})

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ccsgd_jax._inference._layout import as_floats
+from ccsgd_jax._inference._setup import MOST_PARAMETERS, check_size
 
 # Text with more distinct values than this, most of which look like numbers, was meant as numbers.
 _MOST_NUMERIC_LEVELS = 20
@@ -23,6 +24,8 @@ class Table:
             raise TypeError(
                 f"The data must be a pandas DataFrame or a dict, not {type(data).__name__}."
             )
+        if not len(data):
+            raise ValueError("The data have no rows.")
         self._frame = data
         self.names = [str(name) for name in data.columns]
         self.index = data.index
@@ -84,9 +87,11 @@ class Table:
                 "`.str.strip()` on it."
             )
         intended = categorical or isinstance(column.dtype, pd.CategoricalDtype)
-        numeric = values.categories.astype(str).str.fullmatch(r"\W*\d[\d\WeE]*").sum()
-        if not intended and numeric > max(_MOST_NUMERIC_LEVELS, len(values.categories) / 2):
+        if not intended and _meant_as_numbers(values):
             raise ValueError(f"{what} {_why_not_numeric(column)} For categories, write C({name}).")
+        if len(values.categories) > MOST_PARAMETERS:
+            values = values.remove_unused_categories()
+            check_size(len(values.categories), np.inf, f"The category {name!r} alone")
         return values
 
 
@@ -97,6 +102,16 @@ def not_among(name: str, names: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.strip().casefold(), folded, n=1)
     hint = f"Did you mean {folded[close[0]]!r}?" if close else f"The columns are {names[:30]}."
     return f"which is not a column of the data. {hint}"
+
+
+def _meant_as_numbers(values: pd.Categorical) -> bool:
+    """Whether text is numbers in another notation, or numbers with a few stray cells."""
+    numeric = np.asarray(values.categories.astype(str).str.fullmatch(r"\W*\d[\d\WeE]*"), bool)
+    if numeric.sum() > max(_MOST_NUMERIC_LEVELS, len(numeric) / 2):
+        return True
+    return (
+        1 < numeric.sum() < len(numeric) and numeric[values.codes[values.codes >= 0]].mean() > 0.95
+    )
 
 
 def _is_numeric(column: pd.Series) -> bool:
