@@ -33,7 +33,7 @@ def fit(task: str, w: np.ndarray, y: np.ndarray) -> ccsgd.FitResult:
 
 
 def timings(interface: str, task: str, rows: int, repeats: int) -> dict[str, Any]:
-    """Runs in a new process, so the first call pays for imports, JAX's start and compilation."""
+    """Runs in a new process, so the first call pays for JAX's start and for compilation."""
     ours, floor = [], []
     for seed in range(1 + repeats):
         data = problem.simulate(task, rows, seed)

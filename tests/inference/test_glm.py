@@ -111,6 +111,16 @@ def test_the_conditional_law_of_a_count(eta, log_s, y):
     assert_allclose(np.ravel(found)[:2], [mean - y, variance], rtol=1e-6, atol=1e-7)
 
 
+@given(level=st.floats(-8, 2), log_s=st.floats(-8, 1))
+def test_the_table_for_a_shared_variance_agrees_with_the_sums(level, log_s):
+    rng, s = np.random.default_rng(0), np.exp([log_s])
+    eta = rng.uniform(level - 1, level + 1, 20_000)
+    y = 1.0 * rng.poisson(np.exp(eta))
+    table, sums = cumulants(eta, s, y), cumulants(eta, s.repeat(20_000), y)
+    for found, expected, tolerance in zip(table, sums, [1e-7, 1e-5, 1e-2], strict=True):
+        assert_allclose(found, expected, atol=tolerance)
+
+
 LOG_FACTORIALS = np.array([float(mpmath.loggamma(k + 1)) for k in range(4000)])
 
 

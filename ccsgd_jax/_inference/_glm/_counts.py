@@ -14,10 +14,36 @@ _REACH = 6.5
 _SD_PER_STRIDE = 1.6
 # The table of terms for this many rows stays in the processor's cache.
 _BLOCK = 2048
+_SPACING = 1 / 32
 
 
 def cumulants(eta: np.ndarray, s: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The mean minus y, the variance, and the third cumulant. The cost does not grow with y."""
+    """The mean minus y, the variance, and the third cumulant.
+
+    If rows share s, the mean is a smooth function of η + y·s alone, and the others are its
+    derivatives. Then a cubic spline through a short table gives it to about 1e-8.
+    """
+    position = (eta + y * s) / _SPACING
+    first, last = np.floor(position.min()), position.max() + 1.5
+    if s.size > 1 or not last - first < len(eta) / 3:
+        return _summed(eta, s, y)
+    knots = _SPACING * np.arange(first, last)
+    mean, variance, _ = _summed(knots, s, np.zeros(1))
+    rise, slope = np.diff(mean), _SPACING * variance
+    cubic = slope[:-1] + slope[1:] - 2 * rise
+    cell = (position - first).astype(np.intp)
+    t = position - first - cell
+    c0, c1, c2, c3 = (c.take(cell) for c in (mean, slope, rise - slope[:-1] - cubic, cubic))
+    c3 *= t
+    return (
+        c0 - y + t * (c1 + t * (c2 + c3)),
+        (c1 + t * (2 * c2 + 3 * c3)) / _SPACING,
+        (2 * c2 + 6 * c3) / _SPACING**2,
+    )
+
+
+def _summed(eta: np.ndarray, s: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Sums over a window around the mode, at a cost that does not grow with the count."""
     s = np.maximum(s, 1e-30)
     centre = _wright_omega(eta + (y + 0.5) * s + np.log(s)) / s  # The mode, plus a half.
     if not centre.max() < 1e15:
