@@ -1,6 +1,6 @@
 """The coverage and the cost of streaming confidence intervals.
 
-python -m benchmarks.streaming [--quick] [--only coverage timing]
+python -m benchmarks.streaming [--quick] [--only poisson a timing]
 """
 
 import argparse
@@ -41,18 +41,23 @@ PROBLEMS = {
 }
 BATCH_SIZE = 2
 _plain = functools.partial(plug_in, power=0, burn_in=2000)
+_scaling = functools.partial(random_scaling, burn_in=2000)
 # The optimiser, γ, α, and the number of updates.
-OPTIMIZERS = {
+_SHARED = {
     "plug_in, α = 1": (plug_in, 1000, 1.0, 10_000),
     "plug_in, α = 0.7": (plug_in, 1000, 0.7, 10_000),
     "plug_in, α = 1, power=0": (_plain, 1000, 1.0, 10_000),
     "plug_in, α = 0.7, power=0": (_plain, 1000, 0.7, 10_000),
-    "random_scaling, α = 0.55": (
-        functools.partial(random_scaling, burn_in=2000),
-        20_000,
-        0.55,
-        40_000,
-    ),
+    "random_scaling, α = 0.55": (_scaling, 20_000, 0.55, 40_000),
+}
+OPTIMIZERS = {
+    "A": _SHARED,
+    # At α = 0.55 the steps stay long, which biases the average of a loss that is not quadratic.
+    "Poisson": _SHARED
+    | {
+        "plug_in, α = 0.55, power=0": (_plain, 20_000, 0.55, 40_000),
+        "random_scaling, α = 2/3": (_scaling, 3000, 2 / 3, 100_000),
+    },
 }
 
 
@@ -106,12 +111,11 @@ def coverage_of(problem, runs, make, gamma, alpha, updates):
     return summary
 
 
-def coverage(quick):
-    runs = 10 if quick else 1000
-    cells = [(problem, name) for problem in PROBLEMS for name in OPTIMIZERS]
+def coverage(problem, quick):
+    runs, cells = 10 if quick else 1000, list(OPTIMIZERS[problem].items())
     return {"runs": runs} | {
-        f"{problem}: {name}": coverage_of(problem, runs, *OPTIMIZERS[name])
-        for problem, name in tqdm(cells[:1] if quick else cells)
+        name: coverage_of(problem, runs, *cell)
+        for name, cell in tqdm(cells[:1] if quick else cells)
     }
 
 
@@ -150,7 +154,8 @@ def timing(quick):
 
 
 def main(argv=None):
-    stages = {"coverage": coverage, "timing": timing}
+    stages = {name.lower(): functools.partial(coverage, name) for name in PROBLEMS}
+    stages["timing"] = timing
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few short runs")
     parser.add_argument("--only", nargs="+", choices=stages, default=list(stages))

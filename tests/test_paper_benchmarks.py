@@ -26,10 +26,8 @@ def test_quick_run_of_both_experiments(tmp_path):
 
 
 def test_quick_streaming_run(tmp_path):
-    streaming.main(["--quick", "--only", "coverage", "--output", str(tmp_path)])
-    result = json.loads((tmp_path / "streaming_coverage.json").read_text())[
-        "Poisson: plug_in, α = 1"
-    ]
+    streaming.main(["--quick", "--only", "poisson", "--output", str(tmp_path)])
+    result = json.loads((tmp_path / "streaming_poisson.json").read_text())["plug_in, α = 1"]
     assert result["average"]["refused"] == 0
     assert np.mean(result["average"]["coverage"]) > 0.8
     assert result["average"]["mean_width"] < result["last"]["mean_width"]

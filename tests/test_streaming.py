@@ -63,7 +63,10 @@ def plug_in_run():
             functools.partial(streaming.plug_in, c=0.3, gamma=20, alpha=0.7, power=0),
             ["last", "average"],
         ),
-        (functools.partial(streaming.random_scaling, c=3.0, gamma=1000, burn_in=100), ["average"]),
+        (
+            functools.partial(streaming.random_scaling, c=3.0, gamma=1000, alpha=0.55, burn_in=100),
+            ["average"],
+        ),
     ],
 )
 def test_coverage(make, estimates):
@@ -71,6 +74,19 @@ def test_coverage(make, estimates):
     states = many_runs(make, 400)
     for of in estimates:
         np.testing.assert_allclose(coverage(states, 0.7, of), 0.7, atol=3 * np.sqrt(0.21 / 400))
+
+
+def test_the_bias_of_long_steps_on_a_lopsided_loss_is_counted():
+    # E(y − w) = 1/2, so θ* = 0. The average lies about 2.5 standard deviations below it.
+    lopsided = lambda p, w, y: (
+        jnp.exp(p["bias"]) - p["bias"] * 2 * (y - w) + (p["slope"] - w) ** 2 / 2
+    )
+    make = functools.partial(streaming.plug_in, c=10.0, gamma=2000, alpha=0.55)
+    results = [streaming.intervals(state) for state in many_runs(make, 100, loss_fn=lopsided)]
+    errors = np.array([result.estimate["bias"] for result in results], float)
+    assert errors.mean() < -1.5 * errors.std()
+    predicted = np.mean([result.covariance[0, 0] for result in results])
+    assert predicted == pytest.approx(np.mean(errors**2), abs=3 * np.std(errors**2) / 10)
 
 
 def test_intervals_miss_without_the_correction():
@@ -129,8 +145,8 @@ def test_random_scaling_quantiles_against_simulated_brownian_motion():
 
 
 def test_random_scaling_matches_its_definition():
-    make = functools.partial(streaming.random_scaling, c=3.0, gamma=1000, burn_in=50)
-    state, path = run(make, jax.random.key(0), steps=1000)
+    make = functools.partial(streaming.random_scaling, c=3.0, gamma=1000, alpha=0.55, burn_in=50)
+    state, path = run(make, jax.random.key(0))
     result, iterates = streaming.intervals(state), np.asarray(path["slope"][50:], float)
     scale = np.sum(np.cumsum(iterates - iterates.mean()) ** 2) / len(iterates) ** 3
     assert float(result.estimate["slope"]) == pytest.approx(iterates.mean(), rel=1e-6)

@@ -44,7 +44,8 @@ def intervals(
 
     Each batch must be fresh: a second pass over the same rows makes the intervals too narrow.
     With `plug_in`, the covariance is that of the linearised recursion after the steps taken, which
-    tends to that of the central limit law. What is left of the start widens the intervals.
+    tends to that of the central limit law. The biases that the start and long steps leave are
+    estimated too, and widen the intervals.
 
     Args:
         state: the state of `plug_in` or of `random_scaling`.
@@ -81,8 +82,8 @@ def intervals(
     estimate, covariance = part.average.average.value, None
     if isinstance(part, PlugInState):
         estimate = part.last if of == "last" else estimate
-        covariance = _plug_in_covariance(part, _flat(estimate), settings, t, of == "average")
-        half_widths = special.ndtri((1 + level) / 2) * np.sqrt(np.diag(covariance))
+        noise, bias = _plug_in_error(part, _flat(estimate), settings, t, of == "average")
+        covariance, half_widths = noise + bias, _half_widths(np.diag(noise), np.diag(bias), level)
     elif of == "last":
         raise ValueError("random_scaling has no interval for the last iterate. Use plug_in.")
     else:
@@ -119,13 +120,14 @@ def _find_run(state: optax.OptState) -> PlugInState | RandomScalingState:
     return part
 
 
-def _plug_in_covariance(
+def _plug_in_error(
     state: PlugInState, estimate: np.ndarray, settings: Settings, t: float, averaged: bool
-) -> np.ndarray:
-    hessian, noise = np.asarray(state.moments.value, float)
+) -> tuple[np.ndarray, np.ndarray]:
+    """The estimate's covariance, and the outer product of its bias."""
+    hessian, noise, nonlinear = (np.asarray(x, float) for x in state.moments.value)
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     mu = curvatures[0]
-    if mu <= 10 * np.finfo(state.moments.value.dtype).eps * abs(curvatures[-1]):
+    if mu <= 10 * np.finfo(state.moments.value[0].dtype).eps * abs(curvatures[-1]):
         raise ValueError(
             f"The estimated Hessian is not positive definite: its eigenvalues run from {mu:.3g} to "
             f"{curvatures[-1]:.3g}. Remove redundant parameters, standardise the inputs, check "
@@ -143,8 +145,20 @@ def _plug_in_covariance(
             f"direction, and the limit law needs that below {_MAX_MEMORY:.0%}. Take more steps, or "
             "run again with a larger c."
         )
-    bias = axes @ (memory / (1 - memory) * (axes.T @ (_flat(state.first) - estimate)))
-    return axes @ (response * (axes.T @ noise @ axes)) @ axes.T + np.outer(bias, bias)
+    from_start = memory / (1 - memory) * (axes.T @ (_flat(state.first) - estimate))
+    # Scatter about a lopsided minimum shifts the average by O(η). The last iterate's own error
+    # is O(√η), so there it does not matter.
+    from_scatter = averaged * (axes.T @ nonlinear) / curvatures
+    biases = np.outer(from_start, from_start) + np.outer(from_scatter, from_scatter)
+    return axes @ (response * (axes.T @ noise @ axes)) @ axes.T, axes @ biases @ axes.T
+
+
+def _half_widths(variance: np.ndarray, squared_bias: np.ndarray, level: float) -> np.ndarray:
+    # The quantile of |N(bias, variance)| trusts the bias to be exact. The root mean square leaves
+    # room for an error in it, but is too short at low levels.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        shifted = variance * special.chndtrix(level, 1, np.abs(squared_bias / variance))
+    return np.sqrt(np.fmax(shifted, special.chdtri(1, 1 - level) * (variance + squared_bias)))
 
 
 def _random_scale(state: RandomScalingState, n: float) -> np.ndarray:

@@ -34,7 +34,7 @@ class PlugInState(NamedTuple):
     settings: Settings
     first: optax.Params
     last: optax.Params
-    moments: Running  # the means of the Hessian and of G Gᵀ
+    moments: Running  # the means of the Hessian, of G Gᵀ, and of G's nonlinear part
     average: AverageState
 
 
@@ -88,12 +88,13 @@ def plug_in(
                 f"but there are {size:,}. Use streaming.random_scaling, which keeps O(d) numbers."
             )
         dtype = jnp.promote_types(ravel_pytree(params)[0].dtype, jnp.float32)
+        matrix = jnp.zeros((size, size), dtype)
         return PlugInState(
             correction.init(params),
             start_at(settings).value,
             first=start_at(params).value,
             last=start_at(params).value,
-            moments=start_at(jnp.zeros((2, size, size), dtype)),
+            moments=start_at((matrix, matrix, jnp.zeros(size, dtype))),
             average=start_average(params),
         )
 
@@ -108,9 +109,10 @@ def plug_in(
 
         hessian, (gradient, corrected) = jax.jacfwd(flat_gradient, has_aux=True)(flat)
         step, last, average, terms = _descend(gradient, params, state.average, state.settings)
-        g = ravel_pytree(gradient)[0]
+        g, centre = ravel_pytree(gradient)[0], ravel_pytree(state.average.average.value)[0]
+        nonlinear = flat_gradient(centre)[0] - g - hessian @ (centre - flat)
         share = newest_share(terms, state.settings.power)
-        moments = move_towards(state.moments, jnp.stack([hessian, jnp.outer(g, g)]), share)
+        moments = move_towards(state.moments, (hessian, jnp.outer(g, g), nonlinear), share)
         return step, state._replace(
             correction=corrected, last=last, moments=moments, average=average
         )
@@ -122,7 +124,7 @@ def random_scaling(
     omega: Any,
     c: float,
     gamma: float = 0.0,
-    alpha: float = 0.55,
+    alpha: float = 2 / 3,
     *,
     burn_in: int = 0,
     **options: Any,
@@ -137,8 +139,9 @@ def random_scaling(
         omega: the noise, as for `complex_correction`.
         c: the scale of the steps.
         gamma: the delay of the steps.
-        alpha: the power of their decay, strictly between 1/2 and 1. The limit is reached sooner
-            near 1/2.
+        alpha: the power of their decay, strictly between 1/2 and 1. Near 1 the iterates mix
+            slowly. Near 1/2, unless the loss is quadratic, the average keeps a bias of the order
+            of the step, which these intervals cannot see.
         burn_in: the number of first updates to leave out. Leaving out the approach from a far
             start makes the intervals narrower.
         **options: `loss_fn`, `key`, `rule` or `axis_name`, for `complex_correction`.
