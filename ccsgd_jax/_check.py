@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._arrays import as_arrays, is_float
+from ccsgd_jax._arrays import as_arrays, as_parameters, is_float
 from ccsgd_jax._continuation import GrowthControl, Kind, NotAnalyticError, locate
 from ccsgd_jax._corrected import check_options, default_rule, estimate
 from ccsgd_jax._keys import as_key
@@ -111,7 +111,7 @@ def check(
         recommended rule:     Exact()
     """
     check_options(rule, growth)
-    params = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, params)
+    params = as_parameters(params)
     inputs, args, laws = as_arrays(inputs), as_arrays(tuple(args)), as_laws(omega)
     loss_class = "not analytic"
     try:

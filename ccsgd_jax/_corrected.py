@@ -88,7 +88,7 @@ def corrected_loss(
     def corrected(params: Any, inputs: Any, *args: Any, key: Any) -> Any:
         problem = Problem(loss_fn, laws, params, inputs, args, has_aux)
         key = as_key(key)
-        for axis in sorted(problem.device_axes, key=str):
+        for axis in problem.device_axes:
             key = jax.random.fold_in(key, lax.axis_index(axis))
         loss = estimate(problem, rule, growth, key).loss
         return (loss, problem.aux(_clean_statistics(problem, growth, key))) if has_aux else loss
@@ -109,9 +109,13 @@ def default_rule(problem: Problem) -> Rule:
     if narrow or not problem.sources:
         return MonteCarlo(1)  # Signed weights would magnify the rounding of 16-bit types.
     program = problem.bottleneck.tail if problem.bottleneck else problem.program
-    return choose(problem.space, max(program.work / problem.rows, 1), problem.trait.oscillates)
+    return choose(
+        problem.space, max(program.work / problem.rows, 1), problem.trait.oscillates, problem.kind
+    )
 
 
+@jax.numpy_rank_promotion("allow")
+@jax.numpy_dtype_promotion("standard")
 def estimate(
     problem: Problem, rule: Rule | None, growth: GrowthControl | None, key: jax.Array
 ) -> Estimate:
@@ -140,8 +144,8 @@ def estimate(
         return mean, jnp.zeros_like(mean, jnp.float32) if loss.gauge is None else loss.gauge
 
     loss, controlled = sum_over(nodes.total, evaluate, program)
-    result = Estimate(loss, exact and nodes.unbiased and control is None, controlled)
-    if exact and growth is None and (watched := check_tails(problem, nodes.random)):
+    result = Estimate(loss, exact and nodes.unbiased and growth is None, controlled)
+    if exact and growth is None and (watched := check_tails(problem, nodes.random, key)):
         # A factor, unlike a term, stays in the gradient.
         result = result._replace(loss=loss * (1 + watched[0]), heavy_tailed=watched[1])
     return result._replace(loss=result.loss.astype(output.aval.dtype))

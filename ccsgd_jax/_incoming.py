@@ -1,50 +1,67 @@
-"""Makes sure that gradients passed to the correction hold nothing that it would drop."""
+"""Makes sure that nothing which comes before the correction in a chain is dropped."""
 
-from collections.abc import Hashable, Sequence
+import inspect
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from ccsgd_jax._runtime import when_positive
+
+_REMEDY = (
+    "Put complex_correction first in the chain, with clipping, weight decay, freezing and "
+    "MultiSteps after it"
+)
+_CHAIN_FILE = inspect.getfile(optax.chain)
+
+
+def require_first_in_chain() -> None:
+    """Optax passes None through any transformation, so only the call stack shows one upstream."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_filename == _CHAIN_FILE and frame.f_locals.get("new_state"):
+            raise ValueError(
+                "Another transformation comes before complex_correction. It is given no gradient, "
+                f"so its effect would be dropped. {_REMEDY}."
+            )
 
 
 def _fail(gap: float) -> None:
     raise ValueError(
         f"The gradients passed to complex_correction differ by {gap:.2%} from the plain gradient "
         "of the mean of loss_fn. They are replaced by the corrected gradient, so that difference "
-        "would be dropped. Put complex_correction first in the chain, with clipping, weight decay, "
-        "freezing and MultiSteps after it; put every penalty in loss_fn; and pass updates=None."
+        f"would be dropped. {_REMEDY}; put every penalty in loss_fn; and pass updates=None."
     )
 
 
-def _gap(given: Sequence[jax.Array], plain: Sequence[jax.Array]) -> jax.Array:
-    """The largest relative difference in any leaf, or zero if rounding can explain it."""
-
-    def norm(x: jax.Array) -> jax.Array:
-        return jnp.linalg.norm(jnp.ravel(x).astype(jnp.promote_types(x.dtype, jnp.float32)))
-
-    whole, gaps = norm(jnp.stack([norm(leaf) for leaf in plain])), []
-    for ours, theirs in zip(plain, given, strict=True):
-        rounding = float(jnp.finfo(ours.dtype).eps)
-        # A leaf whose gradient cancels to nothing holds only the rounding of the others.
-        gap = norm(ours - theirs) / (norm(ours) + 0.01 * whole + jnp.finfo(whole.dtype).tiny)
-        gaps.append(jnp.where(gap > rounding**0.5, gap, 0))
-    return jnp.stack(gaps).max()
+def _norm(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.sum(jnp.abs(x).astype(jnp.promote_types(x.real.dtype, jnp.float32)) ** 2))
 
 
 def guard_incoming(
-    corrected: list[Any], given: list[Any], plain: list[Any], axes: tuple[Hashable, ...]
+    corrected: list[Any],
+    given: list[Any],
+    plain: list[Any],
+    rounding: float,
+    axes: tuple[Hashable, ...],
 ) -> list[Any]:
     """`corrected`, after a check at run time that `given` is `plain`. None marks a fixed leaf."""
-    given = [
-        jnp.asarray(theirs) for theirs, ours in zip(given, plain, strict=True) if ours is not None
-    ]
-    given, plain = lax.stop_gradient((given, jax.tree.leaves(plain)))
-    gap = _gap(given, plain)
+    given = [jnp.asarray(x) for x, ours in zip(given, plain, strict=True) if ours is not None]
+    given, plain, others = lax.stop_gradient((given, *map(jax.tree.leaves, (plain, corrected))))
+    # A gradient that cancels to nothing, as at the naive optimum, holds only rounding.
+    floor = 0.01 * sum(map(_norm, [*plain, *others])) + jnp.finfo(jnp.float32).tiny
+    tolerance = max(rounding, *(float(jnp.finfo(leaf.dtype).eps) for leaf in plain)) ** 0.5
+
+    def gap_to(plain: list[jax.Array]) -> jax.Array:
+        gaps = [_norm(x - y) / (_norm(y) + floor) for x, y in zip(given, plain, strict=True)]
+        return jnp.stack(gaps).max()
+
+    gap = gap_to(plain)
     if axes:  # The caller may have averaged or summed over devices already.
-        gap = jnp.minimum(gap, _gap(given, lax.pmean(plain, axes)))
-        gap = jnp.minimum(gap, _gap(given, lax.psum(plain, axes)))
-    zero = when_positive(gap, _fail)
+        gap = jnp.minimum(gap, gap_to(lax.pmean(plain, axes)))
+        gap = jnp.minimum(gap, gap_to(lax.psum(plain, axes)))
+    zero = when_positive(jnp.where(gap > tolerance, gap, 0), _fail)
     return jax.tree.map(lambda gradient: gradient + zero.astype(gradient.dtype), corrected)

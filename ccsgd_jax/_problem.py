@@ -1,151 +1,35 @@
-"""A loss traced on one batch: its program, its class and the noise that it sees."""
+"""Which noise variables a loss sees, and how they fall into rows."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ccsgd_jax._arrays import as_arrays, is_array, is_float
 from ccsgd_jax._continuation import (
     Bottleneck,
     Kind,
-    Mode,
-    Program,
     Rows,
-    Trait,
-    continuation,
-    is_batch_statistic,
+    is_named_axis,
     narrowest,
-    not_analytic,
 )
-from ccsgd_jax.noise._base import Component, Law, Unit
+from ccsgd_jax._tracing import TracedLoss
+from ccsgd_jax.noise._base import Unit
 from ccsgd_jax.noise._gaussian import NORMAL
-from ccsgd_jax.noise._omega import laws_by_leaf
 from ccsgd_jax.rules._base import Space
 
 # Factoring the covariance of k linear forms costs k² passes over each row's variables.
 _LARGEST_REDUCTION = 4
-# Stands for an array among the static leaves of the auxiliary output.
-_ARRAY = object()
 
 
-def _measurements(leaf: Any) -> jax.Array:
-    array = jnp.asarray(leaf)
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise ValueError(
-            "Noisy inputs must be real. Pass the real and imaginary parts as two columns, and "
-            "join them with jax.lax.complex inside the loss."
-        )
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+def _varying_axes(x: jax.Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """One component of the noise, and the index of the program's input that it is added to."""
-
-    component: Component
-    position: int
-
-
-class Problem:
-    """Traces `loss_fn(params, inputs, *args)`. It refuses what no setting could correct.
-
-    Attributes:
-        values: the arrays that the program is called with.
-        sources: the components of the noise that reach the loss.
-        program: computes the loss.
-        statistics: computes BatchNorm's running statistics, if the auxiliary output has any.
-        trait: the loss's class; that of a constant if there is no noise.
-    """
-
-    _aux_structure: Any
-
-    def __init__(
-        self,
-        loss_fn: Callable[..., Any],
-        laws: Any,
-        params: Any,
-        inputs: Any,
-        args: Sequence[Any],
-        has_aux: bool = False,
-    ) -> None:
-        inputs = as_arrays(inputs)
-        leaf_laws = laws_by_leaf(laws, inputs)
-        if not any(leaf_laws):
-            raise ValueError(
-                "omega gives no input any noise. Pass a variance or a law; 0 turns the correction "
-                "off."
-            )
-        structure: Any
-        leaves, structure = jax.tree.flatten((inputs, params, as_arrays(tuple(args))))
-        components = self._observe(leaves, leaf_laws)
-        traced = [index for index, leaf in enumerate(leaves) if is_array(leaf)]
-        self.values = [jnp.asarray(leaves[index]) for index in traced]
-        sources = [
-            Source(component, position)
-            for position, index in enumerate(traced)
-            for component in components.get(index, ())
-        ]
-
-        def flat_loss(*values: jax.Array) -> list[Any]:
-            given = dict(zip(traced, values, strict=True))
-            x, theta, rest = structure.unflatten(given.get(i, v) for i, v in enumerate(leaves))
-            loss, aux = checked_loss(loss_fn(theta, x, *rest), has_aux)
-            self._aux_leaves, self._aux_structure = jax.tree.flatten(aux)
-            arrays = [leaf for leaf in self._aux_leaves if is_array(leaf)]
-            self._aux_leaves = [_ARRAY if is_array(leaf) else leaf for leaf in self._aux_leaves]
-            return [loss, *arrays]
-
-        noisy = {source.position for source in sources}
-        traits = [
-            Trait(rows=0 if x.ndim else Rows.MIXED) if i in noisy else None
-            for i, x in enumerate(self.values)
-        ]
-        whole = continuation(jax.make_jaxpr(flat_loss)(*self.values), traits)
-        self.program = Program(whole.inputs, whole.outputs[:1], whole.steps)
-        self._aux = Program(whole.inputs, whole.outputs[1:], whole.steps, effects=False)
-        statistics = list(filter(is_batch_statistic, self._aux.outputs))
-        self.statistics = Program(whole.inputs, statistics, whole.steps, effects=False)
-        self.trait = self.program.outputs[0].trait or Trait(degree=0)
-        if self.trait.kind == Kind.NOT_ANALYTIC:
-            raise not_analytic(self.trait)
-
-        read = Program(whole.inputs, whole.outputs[:1], whole.steps, effects=False).read
-        used = {index for index, node in zip(traced, whole.inputs, strict=True) if node in read}
-        self.sources = [source for source in sources if traced[source.position] in used]
-        if not used & components.keys():
-            raise _ignored("noisy `inputs`", "batch")
-        first = len(leaf_laws)
-        trainable = {first + i for i, leaf in enumerate(jax.tree.leaves(params)) if is_float(leaf)}
-        if trainable and not used & trainable:
-            raise _ignored("`params`", "model")
-        if self.program.outputs[0].trait is None:
-            self.sources = []
-
-    @staticmethod
-    def _observe(leaves: list[Any], laws: list[Law | None]) -> dict[int, list[Component]]:
-        """Replaces each noisy leaf by what the loss sees, and returns its noise."""
-        components = {}
-        for index, law in enumerate(laws):
-            if law is not None:
-                readings = _measurements(leaves[index])
-                components[index], leaves[index] = law.components(readings), law.observed(readings)
-        return components
-
-    def plain_loss(self) -> jax.Array:
-        """The mean loss at the observed inputs, uncorrected."""
-        return jnp.mean(self.program(Mode(), self.values)[0])
-
-    def aux(self, statistics: Sequence[jax.Array]) -> Any:
-        """The loss's auxiliary output at the observed inputs, with these `statistics` in it."""
-        given = dict(zip(self.statistics.outputs, statistics, strict=True))
-        arrays = map(given.get, self._aux.outputs, self._aux(Mode(), self.values))
-        leaves = [next(arrays) if leaf is _ARRAY else leaf for leaf in self._aux_leaves]
-        return self._aux_structure.unflatten(leaves)
+class Problem(TracedLoss):
+    """A traced loss, and the variables that its mean over V must cover."""
 
     @property
     def kind(self) -> Kind:
@@ -178,10 +62,14 @@ class Problem:
         return self.space.dimension
 
     @property
-    def device_axes(self) -> frozenset[Any]:
-        """The axes of an enclosing `shard_map` along which the noisy inputs are known to differ."""
-        types = [jax.typeof(self.values[source.position]) for source in self.sources]
-        return frozenset().union(*(kind.manual_axis_type.varying for kind in types))
+    def device_axes(self) -> list[Any]:
+        """The enclosing named axes along which the noisy inputs may differ."""
+        axes = set(jax.sharding.get_abstract_mesh().manual_axes)
+        axes.update(effect.name for effect in self.jaxpr.effects if is_named_axis(effect))
+        varying = {a for s in self.sources for a in _varying_axes(self.values[s.position])}
+        # An axis index is typed as varying only where JAX tracks such things.
+        unsure = {axis for axis in axes if not _varying_axes(jax.lax.axis_index(axis))}
+        return sorted(varying | unsure, key=str)
 
     def zero_blocks(self) -> list[jax.Array]:
         """A (rows, width) array of variables for each source, on the devices of its rows."""
@@ -193,10 +81,12 @@ class Problem:
             blocks.append(jnp.broadcast_to(column, (self.rows, width)))
         return blocks
 
-    def spread(self, blocks: list[jax.Array]) -> dict[int, jax.Array]:
+    def spread(self, blocks: Sequence[jax.Array | None]) -> dict[int, jax.Array]:
         """The displacement of each noisy input, by its position, given each source's variables."""
         offsets: dict[int, jax.Array] = {}
         for source, block in zip(self.sources, blocks, strict=False):
+            if block is None:
+                continue
             component, position = source.component, source.position
             if (unit := component.unit) != self._acts_as(unit):
                 block = block * math.sqrt(unit.moments(2)[2])
@@ -222,9 +112,9 @@ class Problem:
             return None
         cut = narrowest(self.program, by_row=self.rows > 1)
         variables = sum(math.prod(component.shape) for component in components)
-        return (
-            cut if 0 < cut.size < variables and cut.size <= _LARGEST_REDUCTION * self.rows else None
-        )
+        # The factor of several forms' covariance is differentiated as if for a true gradient.
+        largest = _LARGEST_REDUCTION if self.trait.true_gradient else 1
+        return cut if 0 < cut.size < variables and cut.size <= largest * self.rows else None
 
     @property
     def _why_only_draws(self) -> str | None:
@@ -252,25 +142,3 @@ class Problem:
             row_width=sum(sizes) // self.batch_size,
             why_only_draws=self._why_only_draws,
         )
-
-
-def _ignored(argument: str, thing: str) -> ValueError:
-    return ValueError(
-        f"The loss does not depend on its {argument} argument, so nothing would be corrected. It "
-        f"probably closes over the {thing}: write it as loss_fn(params, inputs, *args), and use "
-        "those arguments."
-    )
-
-
-def checked_loss(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise ValueError("With has_aux=True, the loss must return a pair (loss, aux).")
-    loss, aux = result if has_aux else (result, None)
-    if not (is_array(loss) or isinstance(loss, float)):
-        raise ValueError(
-            f"The loss must return one array, but returned a {type(loss).__name__}. For a pair "
-            "(loss, aux), use corrected_loss(..., has_aux=True)."
-        )
-    if not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
-        raise ValueError(f"The loss must be real floating-point, but has type {loss.dtype}.")
-    return loss, aux

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from ccsgd_jax._continuation import Bottleneck, Mode
 
 # A standard deviation added to every form. It keeps a square root twice differentiable at θ = 0,
-# and its square is far below rounding.
-_FLOOR = {"float32": 1e-12, "float64": 1e-50}
+# and its square is near the smallest number that the type holds.
+_FLOOR = {"float32": 1e-17, "float64": 1e-100}
 
 
 def reduce_noise(
@@ -56,7 +56,7 @@ def _square_root(slopes: list[list[jax.Array]]) -> jax.Array:
         variance = sum(jnp.sum(block * block, 1) for block in slopes[0])
         return jnp.sqrt(variance + floor**2)[:, None, None]
     rest = jnp.stack([jnp.concatenate(blocks, 1) for blocks in slopes], 1)
-    floors = jnp.broadcast_to(floor * jnp.eye(k, dtype=dtype), (len(rest), k, k))
+    floors = jnp.zeros_like(rest[..., :1]) + floor * jnp.eye(k, dtype=dtype)
     rest, columns = jnp.concatenate([rest, floors], 2), []
     # Gram-Schmidt, longest first: a short pivot would magnify the gradient of the longer forms.
     for _ in range(k):

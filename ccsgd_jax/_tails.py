@@ -3,17 +3,19 @@
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ccsgd_jax._continuation import Mode, NotAnalyticError, constant_output, locate
-from ccsgd_jax._problem import Problem, Source
+from ccsgd_jax._problem import Problem
 from ccsgd_jax._runtime import when_positive
+from ccsgd_jax._tracing import Source
 
 # Multiplications in one batch of probes.
-_PROBE_WORK = 2**24
+_PROBE_WORK = 2**22
 _REMEDY = (
     "Lower the frequency (a square doubles it), or pass growth=ccsgd.GrowthControl() for a "
     "bounded, approximate correction."
@@ -27,10 +29,10 @@ class HeavyTailWarning(RuntimeWarning):
 def _frequency(
     problem: Problem, values: list[jax.Array], source: Source, column: jax.Array
 ) -> jax.Array | None:
-    """The loss's highest frequency in one variable of each row."""
+    """The loss's highest frequency in the variable `column`, which may differ by row."""
     mode, component = Mode(probes_frequency=True), source.component
     width = math.prod(component.shape) // problem.rows
-    probe = jnp.tile(jax.nn.one_hot(column, width, dtype=problem.space.dtype), problem.rows)
+    probe = jax.nn.one_hot(jnp.broadcast_to(column, problem.rows), width, dtype=problem.space.dtype)
     operands: list[Any] = [
         mode.pair(value) if node.trait else value
         for node, value in zip(problem.program.inputs, values, strict=True)
@@ -41,23 +43,41 @@ def _frequency(
     return mode.pair(problem.program(mode, operands)[0]).gauge
 
 
-def _load(problem: Problem, values: list[jax.Array]) -> jax.Array:
+def _highest(problem: Problem, frequency: Callable[..., Any], columns: jax.Array) -> jax.Array:
+    together = max(1, int(_PROBE_WORK // problem.program.work))
+    # Without a loop, what does not depend on the parameters is known at trace time.
+    if len(columns) <= together:
+        return jax.vmap(frequency)(columns).max()
+    return jax.lax.map(frequency, columns, batch_size=together).max()
+
+
+def _source_load(
+    problem: Problem, values: list[jax.Array], source: Source, key: jax.Array
+) -> jax.Array:
+    frequency = functools.partial(_frequency, problem, values, source)
+    rate, rows = source.component.unit.tail_rate, problem.rows
+    width = math.prod(source.component.shape) // rows
+
+    def every_entry() -> jax.Array:
+        return _highest(problem, frequency, jnp.arange(width)) / rate
+
+    if rows == 1 or width * problem.program.work <= _PROBE_WORK:
+        return every_entry()
+    # Rows mostly share their frequencies, so each screens different columns, new at each step.
+    slots = jnp.arange(math.ceil(width / rows) * rows).reshape(-1, rows)
+    screened = _highest(problem, frequency, (slots + jax.random.randint(key, (), 0, width)) % width)
+    return jax.lax.cond(screened >= rate / 2, every_entry, lambda: screened / rate)
+
+
+def frequency_load(problem: Problem, values: list[jax.Array], key: jax.Array) -> jax.Array:
     """The loss's highest frequency in any noise variable, as a share of the partner's tail rate."""
-    together, loads = max(1, int(_PROBE_WORK // problem.program.work)), []
-    for source in problem.sources:
-        if math.isfinite(rate := source.component.unit.tail_rate):
-            frequency = functools.partial(_frequency, problem, values, source)
-            columns = jnp.arange(math.prod(source.component.shape) // problem.rows)
-            # Without a loop, what does not depend on the parameters is known at trace time.
-            if len(columns) <= together:
-                frequencies: Any = jax.vmap(frequency)(columns)
-            else:
-                frequencies = jax.lax.map(frequency, columns, batch_size=together)
-            loads.append(frequencies.max() / rate)
-    return jnp.stack(loads).max()
+    bounded = [s for s in problem.sources if math.isfinite(s.component.unit.tail_rate)]
+    return jnp.stack([_source_load(problem, values, source, key) for source in bounded]).max()
 
 
-def check_tails(problem: Problem, random_rule: bool) -> tuple[jax.Array, jax.Array] | None:
+def check_tails(
+    problem: Problem, random_rule: bool, key: jax.Array
+) -> tuple[jax.Array, jax.Array] | None:
     """Refuses, fails or warns where the correction has no mean or no variance.
 
     Returns None if there is nothing to watch while running; otherwise a zero to add to the loss,
@@ -89,10 +109,12 @@ def check_tails(problem: Problem, random_rule: bool) -> tuple[jax.Array, jax.Arr
         )
 
     limit = 0.5 if random_rule else 1.0
-    known = constant_output(jax.make_jaxpr(lambda values: _load(problem, values))(problem.values))
+    known = constant_output(
+        jax.make_jaxpr(functools.partial(frequency_load, problem))(problem.values, key)
+    )
     if known is not None:
         if float(known) >= limit:
             raise NotAnalyticError(message(float(known)))
         return None
-    load = _load(problem, jax.lax.stop_gradient(problem.values))
+    load = frequency_load(problem, jax.lax.stop_gradient(problem.values), key)
     return when_positive(jnp.where(load >= limit, load, 0), report), load >= limit

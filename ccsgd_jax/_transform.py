@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ccsgd_jax._arrays import is_array, is_float
+from ccsgd_jax._arrays import as_parameters, is_array, is_float
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._corrected import Estimate, check_options, estimate
-from ccsgd_jax._incoming import guard_incoming
+from ccsgd_jax._incoming import guard_incoming, require_first_in_chain
 from ccsgd_jax._keys import as_key, from_words
 from ccsgd_jax._problem import Problem
 from ccsgd_jax.noise._omega import as_laws
@@ -124,8 +124,7 @@ def complex_correction(
         if axes:
             step_key = jax.random.fold_in(step_key, lax.axis_index(axes))
         structure: Any
-        leaves, structure = jax.tree.flatten(params)
-        leaves = [jnp.asarray(x) if isinstance(x, float) else x for x in leaves]
+        leaves, structure = jax.tree.flatten(as_parameters(params))
         # A replicated parameter's gradient would be summed over devices before the mean.
         trainable = [_varying(leaf, axes) if is_float(leaf) else None for leaf in leaves]
         if all(leaf is None for leaf in trainable):
@@ -142,10 +141,17 @@ def complex_correction(
             result = estimate(problem_at(trainable), rule, growth, step_key)
             return result.loss, result
 
+        def plain_objective(trainable: list[Any]) -> tuple[jax.Array, float]:
+            problem = problem_at(trainable)
+            return problem.plain_loss(), problem.program.rounding
+
         gradients, result = jax.grad(objective, has_aux=True)(trainable)
         if jax.tree.leaves(updates):  # flax.nnx turns None into an empty State
-            plain = jax.grad(lambda theta: problem_at(theta).plain_loss())(trainable)
-            gradients = guard_incoming(gradients, structure.flatten_up_to(updates), plain, axes)
+            plain, precision = jax.grad(plain_objective, has_aux=True)(trainable)
+            given = structure.flatten_up_to(updates)
+            gradients = guard_incoming(gradients, given, plain, precision, axes)
+        else:
+            require_first_in_chain()
         readings = result.loss, result.controlled, result.heavy_tailed
         gradients, readings = _device_mean((gradients, readings), axes)
         filled = [
@@ -204,6 +210,7 @@ def _watched(gradient: jax.Array) -> list[jax.Array]:
     return [gradient[0], gradient[..., 0]]
 
 
+@jax.numpy_dtype_promotion("standard")
 def _advance(
     state: CorrectionState, gradients: Any, exact: bool, loss: Any, controlled: Any, heavy: Any
 ) -> CorrectionState:

@@ -4,6 +4,7 @@ On least squares the default rule is exact, so each step must equal the same opt
 the closed-form corrected gradient.
 """
 
+import importlib
 import io
 
 import equinox as eqx
@@ -130,6 +131,23 @@ def test_what_would_be_dropped_upstream_is_an_error(opt):
         jax.block_until_ready(descend(opt, lambda p: jax.grad(loss_fn)(p, W, Y), **BATCH))
 
 
+@pytest.mark.parametrize("first", [optax.clip(1.0), optax.add_decayed_weights(0.1), optax.sgd(0.1)])
+def test_upstream_is_an_error_without_gradients_too(first):
+    for opt in optax.chain(first, corrected()), optax.named_chain(("a", first), ("b", corrected())):
+        with pytest.raises(ValueError, match="would be dropped"):
+            descend(opt, **BATCH)
+
+
+def test_rounding_is_no_false_alarm():
+    optimum = np.linalg.lstsq(np.c_[W, np.ones(16)], Y)[0].astype("float32")
+    reordered = lambda p: jax.grad(loss_fn)(p, W[::-1], Y[::-1])
+    descend(corrected(), reordered, {"kernel": optimum[:3], "bias": optimum[3:]}, **BATCH)
+    coarse = lambda p, x, y: (x.astype("bfloat16") @ p["kernel"].astype("bfloat16") - y) ** 2
+    gradient = lambda p: jax.grad(lambda p: coarse(p, W[::-1], Y[::-1]).mean())(p)
+    params, _ = descend(corrected(), gradient, **{**BATCH, "loss_fn": coarse})
+    assert np.isfinite(params["kernel"]).all()
+
+
 def test_a_penalty_missing_from_the_loss_is_an_error():
     gradient = jax.grad(lambda p: loss_fn(p, W, Y) + 0.01 * jnp.sum(p["kernel"] ** 2))(START)
     with pytest.raises(ValueError, match="every penalty in loss_fn"):
@@ -179,13 +197,35 @@ def test_flax_train_state(expected):
     assert_close(state.params, expected)
 
 
-def test_flax_nnx(expected):
+@pytest.fixture
+def nnx():
     try:
-        from flax import nnx
+        return importlib.import_module("flax.nnx")
     except (ImportError, AttributeError, TypeError):
         if jax.__version_info__ < (0, 12):
             raise
         pytest.skip("flax.nnx does not import beside this JAX")
+
+
+def test_state_that_a_loss_changes_must_be_returned(nnx):
+    model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="in place"):
+        ccsgd.corrected_loss(lambda model, x: model(x) ** 2, OMEGA)(model, W, key=0)
+    loss = ccsgd.corrected_loss(lambda m, x: (m(x) ** 2, nnx.state(m)), OMEGA, has_aux=True)
+    nnx.update(model, loss(model, W, key=0)[1])
+    assert model.layers[1].rngs.count[...] == 1
+
+
+def test_a_modules_floats_are_not_trained():
+    model = eqx.nn.Sequential(
+        [eqx.nn.Linear(3, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5, inference=True)]
+    )
+    opt = corrected(optax.adam(0.1), loss_fn=lambda model, x: jax.vmap(model)(x) ** 2)
+    updates, _ = opt.update(None, opt.init(eqx.filter(model, eqx.is_array)), model, inputs=W)
+    assert eqx.apply_updates(model, updates).layers[1].p == 0.5
+
+
+def test_flax_nnx(expected, nnx):
     model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
     model.kernel[...], model.bias[...] = START["kernel"][:, None], START["bias"][None]
     graph = nnx.graphdef(model)
@@ -286,16 +326,24 @@ def test_each_shard_draws_its_own_v(split):
     assert len(np.unique(SPLITS[split](gradient)(0 * W, Y))) == 4
 
 
-def test_corrected_loss_draws_its_own_v_on_each_shard():
-    loss = ccsgd.corrected_loss(wavy_loss, OMEGA)
-    values = on_shards(lambda w, y: loss(START, w, y, key=0)[None], out_specs=P("rows"))(
-        0 * W, 0 * Y
-    )
-    assert len(np.unique(values)) == 4
+def with_vmap(function):
+    return lambda w, y: jax.vmap(function, axis_name="rows")(w.reshape(4, 4, 3), y.reshape(4, 4))[0]
+
+
+@pytest.mark.parametrize("split", [*SPLITS.values(), with_vmap], ids=[*SPLITS, "vmap"])
+def test_corrected_loss_draws_its_own_v_on_each_shard(split):
+    # The mean of 48 independent V has variance 1/48; with one V for all shards, 1/12.
+    loss_fn = lambda _, x: 48 * lax.pmean(x.mean(), "rows") ** 2
+    loss = ccsgd.corrected_loss(loss_fn, 1.0, rule=rules.MonteCarlo(500))
+    value = split(lambda w, y: loss(None, w, key=0))(0 * W, Y)
+    assert abs(value + 1) < 4 * (2 / 500) ** 0.5
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("loss", [loss_fn, wavy_loss, lambda p, x, y: jnp.exp(x @ p["kernel"])])
+@pytest.mark.parametrize(
+    "loss",
+    [loss_fn, wavy_loss, lambda p, x, y: jnp.exp(x @ p["kernel"] / 4) * (x @ p["kernel"] ** 2)],
+)
 def test_sharded_jit(kind, loss):
     train = jax.jit(lambda w, y: descend(corrected(), loss_fn=loss, inputs=w, args=(y,))[0])
     alone = train(W, Y)

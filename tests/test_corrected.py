@@ -95,6 +95,43 @@ def test_batch_norm_keeps_the_statistics_of_clean_inputs(layer):
     np.testing.assert_allclose(out, (w - w.mean(0)) / w.std(0), atol=1e-3)
 
 
+def test_numpy_arguments_stay_concrete():
+    def loss_fn(theta, x, mask, power):
+        return (x[:, mask] @ theta[mask]) ** power
+
+    mask = np.array([True, False, True])
+    found = ccsgd.corrected_loss(loss_fn, 0.5)(THETA, W, mask, np.array(2), key=0)
+    assert found == pytest.approx(np.mean((W @ (mask * THETA)) ** 2) - mask @ THETA**2 / 2)
+
+
+def test_masked_readings_are_missing():
+    readings = np.ma.masked_equal([[1.0, 3, -999], [2, 2, 2]], -999)
+    loss = ccsgd.corrected_loss(lambda _, x: x**2, noise.Replicates(axis=1))
+    assert loss(None, readings, key=0) == pytest.approx((1 * 3 + 4) / 2)
+
+
+def test_an_empty_batch_is_refused():
+    with pytest.raises(ValueError, match="empty"):
+        ccsgd.corrected_loss(sines, 0.1)(THETA, W[:0], Y[:0], key=0)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e9])
+@pytest.mark.parametrize("theta", [0 * THETA, THETA])
+def test_units_do_not_matter(unit, theta):
+    law, rule = noise.Gaussian(std=0.5 * unit), rules.Gauss(8)
+    loss = ccsgd.corrected_loss(lambda theta, x: jnp.exp(x @ theta / unit), law, rule=rule)
+    truth = lambda theta: jnp.exp(W @ theta - theta @ theta / 8).mean()
+    found = jax.jit(jax.hessian(loss))(theta, W * unit, key=0)
+    np.testing.assert_allclose(found, jax.hessian(truth)(theta), atol=1e-3)
+
+
+def test_strict_promotion_settings():
+    loss_fn = lambda theta, x, y: (jnp.sin(x) @ theta - y) ** 2
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        theta, _ = descend(sgd([0.1, 0.2, 0.3]), loss_fn, THETA, W, jnp.float32(Y), 2)
+    assert np.isfinite(theta).all()
+
+
 def test_no_noise_is_the_plain_loss_whatever_it_holds():
     loss = ccsgd.corrected_loss(lambda theta, x: abs(x @ theta), 0)
     assert loss(THETA, W, key=0) == abs(W @ THETA).mean()

@@ -93,3 +93,20 @@ def test_frequencies_add_up_in_a_loop_even_if_only_the_gradient_is_used():
     assert jnp.isfinite(gradient(0.35, W, key=0))
     with pytest.raises(Exception, match="no finite mean"):
         gradient(0.85, W, key=0).block_until_ready()
+
+
+def test_a_wide_network_is_screened():
+    w, weights = np.zeros((64, 200), "float32"), np.full((200, 16), 0.1, "float32")
+    loss = jax.jit(ccsgd.corrected_loss(lambda weights, x: jnp.sin(x @ weights) ** 2, LAW))
+    assert jnp.isfinite(loss(weights, w, key=0))
+    weights[137, 5] = 2.1
+    with pytest.raises(Exception, match="no finite mean"):
+        loss(weights, w, key=0).block_until_ready()
+
+
+def test_a_custom_backward_pass_is_probed():
+    wobble = jax.custom_jvp(lambda x: x)
+    wobble.defjvps(lambda tangent, _, x: tangent * jnp.cos(9 * x))
+    loss = ccsgd.corrected_loss(lambda theta, x: wobble(x + theta), LAW)
+    with pytest.raises(ccsgd.NotAnalyticError, match="no finite mean"):
+        jax.grad(loss)(0.0, W, key=0)

@@ -27,6 +27,16 @@ def reversed_gradient(x):
 reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 
 
+@jax.custom_vjp
+def dense(x, theta):
+    return x @ theta
+
+
+dense.defvjp(
+    lambda *both: (dense(*both), both), lambda both, g: (g[:, None] * both[1], g @ both[0])
+)
+
+
 def real_carry(theta, x, y):
     return lax.scan(lambda total, row: (0.8 * total + (row @ theta) ** 2, None), 0.0, x)[0]
 
@@ -150,3 +160,24 @@ def test_two_linear_forms_even_when_they_vanish_or_coincide(theta):
 def test_one_observation_without_a_row_axis():
     loss_fn = lambda theta, x, y: (jnp.sin(x) @ theta - y[0]) ** 2
     assert_unbiased(loss_fn, OMEGA, lambda key: correlated(key)[0], None, clean=CLEAN[0])
+
+
+def heads(theta, x):
+    return x @ jnp.resize(theta, 6), x @ jnp.resize(theta[::-1] ** 2, 6)
+
+
+WIDE = {
+    "custom affine layer": lambda theta, x, y: (dense(x[:, :3], theta) - y) ** 2,
+    "teacher": lambda t, x, y: (heads(t, x)[0] - lax.stop_gradient(heads(t, x)[1])) ** 2,
+    "reversed head": lambda t, x, y: heads(t, x)[0] * reversed_gradient(heads(t, x)[1]),
+    "complex form": lambda t, x, y: t[0] * abs(jnp.fft.rfft(x)[:, 1]) ** 2,
+    "poisson pmf": lambda t, x, y: jax.scipy.stats.poisson.logpmf(2, 3 * jnp.exp(heads(t, x)[0])),
+    "normal pdf": lambda t, x, y: jax.scipy.stats.norm.logpdf(y, 0, jnp.exp(heads(t, x)[1] / 2)),
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+@pytest.mark.parametrize("rule", [None, rules.MonteCarlo(3)], ids=str)
+def test_losses_of_few_linear_forms(name, rule):
+    sample = lambda key: 0.5 * jax.random.normal(key, (4, 6))
+    assert_unbiased(WIDE[name], 0.25, sample, rule, clean=np.hstack([CLEAN, CLEAN[::-1]]))

@@ -8,7 +8,7 @@ import jax
 from . import _control_flow, _custom_derivatives, _idioms, _rewrites
 from ._bottleneck import Bottleneck, narrowest
 from ._builder import Builder, Handler
-from ._compat import open_jaxpr
+from ._compat import is_named_axis, open_jaxpr
 from ._graph import Node, Program, constant_value
 from ._growth import GrowthControl
 from ._idioms import is_batch_statistic
@@ -27,10 +27,12 @@ __all__ = [
     "Program",
     "Rows",
     "Trait",
+    "as_written",
     "constant_output",
     "continuation",
     "hoisted",
     "is_batch_statistic",
+    "is_named_axis",
     "locate",
     "narrowest",
     "needs_growth_control",
@@ -48,9 +50,14 @@ def continuation(jaxpr: Any, traits: Sequence[Trait | None]) -> Program:
     return Builder(_HANDLERS, None).program(jaxpr, traits)
 
 
+def as_written(jaxpr: Any) -> Program:
+    """The program of a jaxpr's own equations."""
+    return continuation(jaxpr, [None] * len(open_jaxpr(jaxpr)[0].invars))
+
+
 def constant_output(jaxpr: Any) -> Any:
     """The value of a jaxpr's first output if it depends on no input and no tracer; else None."""
-    program = continuation(jaxpr, [None] * len(open_jaxpr(jaxpr)[0].invars))
+    program = as_written(jaxpr)
     return constant_value(program.outputs[0], program.steps)
 
 
@@ -59,7 +66,7 @@ def hoisted(jaxpr: Any) -> tuple[list[Any], Program]:
 
     Returns those values, and the program of the rest, which takes them before the jaxpr's inputs.
     """
-    program = continuation(jaxpr, [None] * len(open_jaxpr(jaxpr)[0].invars))
+    program = as_written(jaxpr)
     varying, fixed = set(program.inputs), {}
     for step in program.steps:
         if varying.intersection(step.inputs):

@@ -38,7 +38,8 @@ def narrowest(program: Program, by_row: bool) -> Bottleneck:
             if readers[node]:
                 alive[node] = None
                 size += node.size
-        if size < smallest:
+        # The latest such cut is in the units that the nonlinearities see.
+        if size <= smallest:
             best, smallest = list(alive), size
-    head = Program(program.inputs, best, program.steps, effects=False)
+    head = program.only(best)
     return Bottleneck(head, Program([*program.inputs, *best], program.outputs, program.steps))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from ._compat import bind, open_jaxpr
+from ._compat import bind, is_named_axis, open_jaxpr
 from ._graph import Node, Program, Step, constant_value
 from ._linear import PRODUCTS, linear_operands, linear_step, product_step
 from ._nonlinear import function_step
@@ -73,8 +73,7 @@ class Builder:
     def on_real_parts(self, eqn: JaxprEqn, inputs: list[Node], trait: Trait | None) -> list[Node]:
         """Adds an equation as it stands."""
         step = Step(eqn.primitive.name, inputs, lambda operands: bind(eqn, operands))
-        # Using a mesh axis counts as an effect, but is no reason to keep a step.
-        step.has_effect = any("NamedAxis" not in type(effect).__name__ for effect in eqn.effects)
+        step.has_effect = not all(map(is_named_axis, eqn.effects))
         return self.add_equation(eqn, step, trait)
 
     def refuse(self, eqn: JaxprEqn, inputs: list[Node], name: str | None = None) -> list[Node]:

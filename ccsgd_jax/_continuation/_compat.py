@@ -31,3 +31,8 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*operands, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def is_named_axis(effect: Any) -> bool:
+    """Whether an effect only records the use of a collective's axis, `effect.name`."""
+    return "NamedAxis" in type(effect).__name__

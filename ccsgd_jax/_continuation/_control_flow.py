@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ Traits = list[Trait | None]
 
 # Passes over a loop's body after which a degree that still grows is taken to be unbounded.
 _PASSES = 3
+# A loop up to this long is followed to its end instead.
+_SHORT_LOOP = 17
 
 
 def _traits(nodes: Sequence[Node]) -> Traits:
@@ -54,16 +57,20 @@ def add_call(
     return builder.add(step, [var.aval for var in eqn.outvars], traits)
 
 
-def _settle(build: Callable[[Traits], Program], carry: Traits) -> tuple[Program, Traits]:
+def _settle(
+    build: Callable[[Traits], Program], carry: Traits, length: float = math.inf
+) -> tuple[Program, Traits]:
     """A loop's body, and traits that hold for its carry at every iteration."""
-    passes = 0
-    while True:
+    for passes in itertools.count(1):
         body = build(carry)
         grown = [_either(old, new.trait) for old, new in zip(carry, body.outputs, strict=False)]
-        if grown == carry:
-            return body, carry
-        passes += 1
-        if passes >= _PASSES:
+        raised = [
+            old and new and dataclasses.replace(old, degree=new.degree)
+            for old, new in zip(carry, grown, strict=True)
+        ]
+        if grown == carry or (grown == raised and passes >= length):
+            break
+        if passes >= _PASSES and length > _SHORT_LOOP:
             grown = [
                 dataclasses.replace(new, degree=math.inf)
                 if old and new and new.degree > old.degree
@@ -71,6 +78,7 @@ def _settle(build: Callable[[Traits], Program], carry: Traits) -> tuple[Program,
                 for old, new in zip(carry, grown, strict=True)
             ]
         carry = grown
+    return body, grown
 
 
 def _scan(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
@@ -86,7 +94,7 @@ def _scan(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         slices = map(sliced, traits[end:])
         return builder.subprogram(params["jaxpr"], [*traits[:constants], *carry, *slices])
 
-    body, carry = _settle(build, traits[constants:end])
+    body, carry = _settle(build, traits[constants:end], params["length"])
     stacked = [t.with_rows(t.rows + 1) if t and t.rows >= 0 else t for t in _traits(body.outputs)]
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
@@ -179,4 +187,5 @@ HANDLERS: dict[str, list[Handler]] = {
     "while": [_while],
     "cond": [_cond],
     "remat2": [_remat],
+    "optimization_barrier": [lambda builder, eqn, inputs: inputs],
 }

@@ -1,6 +1,7 @@
 """Honours a user's `custom_jvp` or `custom_vjp` by continuing its backward pass as well."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from ._builder import Builder, Handler
 from ._compat import bind
 from ._control_flow import add_call, inline_call
 from ._graph import Node, Program
-from ._pairs import Mode, Pair, real
+from ._pairs import Mode, Pair, largest, real
 from ._traits import Kind, Rows, Trait, is_paired, join
 
 
@@ -47,6 +48,19 @@ def _keeps_rows(forward: Program, backward: Program, varied: list[int]) -> bool:
     return True
 
 
+def _batched_like(results: Any, operands: Any) -> Any:
+    """`results`, batched by every vmap that batches an operand.
+
+    A real part can be the same at every node. JAX would then sum its cotangent over the nodes, and
+    run the backward pass on that sum once for each node. XLA removes the selection.
+    """
+    leaves = [
+        x for x in jax.tree.leaves(operands) if jnp.issubdtype(jnp.result_type(x), jnp.floating)
+    ]
+    anything = functools.reduce(jnp.logical_or, (jnp.isnan(x).any() for x in leaves))
+    return jax.tree.map(lambda x: jnp.where(anything, x, x), results)
+
+
 def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
     traits = [node.trait for node in inputs]
     forward = builder.subprogram(eqn.params["call_jaxpr"], traits)
@@ -72,7 +86,7 @@ def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] |
         for node, t in zip(backward.outputs, (traits[i] for i in varied), strict=True)
         if node.trait
     ]
-    whole = join([*seen, *slopes], Rows.MIXED)
+    whole = dataclasses.replace(join([*seen, *slopes], Rows.MIXED), true_gradient=False)
     if whole.kind == Kind.NOT_ANALYTIC:
         return builder.on_real_parts(eqn, inputs, whole)
     keeps_rows = _keeps_rows(forward, backward, varied)
@@ -87,7 +101,8 @@ def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] |
 
     def primal(mode: Mode, operands: list[Any]) -> list[Any]:
         values = forward(mode, operands)
-        return [mode.pair(x) if i in results else x for i, x in enumerate(values)]
+        paired = [mode.pair(x) if i in results else x for i, x in enumerate(values)]
+        return _batched_like(paired, (mode, operands))
 
     def pull_back(saved: tuple[Mode, list[Any]], given: list[Any]) -> tuple[None, list[Any]]:
         mode, operands = saved
@@ -106,6 +121,14 @@ def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] |
     call.defvjp(lambda mode, operands: (primal(mode, operands), (mode, operands)), pull_back)
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
+        if mode.probes_frequency:  # The backward pass may oscillate faster than the function.
+            values = primal(mode, list(operands))
+            ones = [mode.pair(jnp.ones_like(values[i].re)) for i in results]
+            gauges = [mode.pair(x).gauge for x in backward(mode, [*operands, *ones])]
+            return [
+                x._replace(gauge=largest([x.gauge, *gauges])) if i in results else x
+                for i, x in enumerate(values)
+            ]
         # The cotangents carry the row weights already.
         return call(dataclasses.replace(mode, row_weights=None), list(operands))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ._origin import Origin
 from ._pairs import Mode, Pair, largest, plain, real
@@ -40,7 +41,7 @@ class Step:
         plain: evaluates it on real arrays.
         pairs: evaluates it on pairs. Without one, `plain` is applied to the real parts.
         outputs: its results.
-        linear: whether it is a plain linear map of its noisy operands.
+        linear: whether it is a plain, real linear map of its noisy operands.
         needs_plain: whether its growth control reads `Pair.plain`.
         has_effect: whether it runs even if nothing reads its results.
         work: its rough cost in multiplications, beyond writing its results.
@@ -97,6 +98,17 @@ class Program:
                 self.read.update(step.inputs)
         self.steps = kept[::-1]
 
+    def only(self, outputs: Sequence[Node], *, effects: bool = False) -> "Program":
+        """The part of this program that computes `outputs`."""
+        return Program(self.inputs, outputs, self.steps, effects=effects)
+
+    @property
+    def rounding(self) -> float:
+        """The precision of its coarsest floating-point type."""
+        dtypes = {node.aval.dtype for node in self.read if node.step}
+        floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
+        return max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
+
     @functools.cached_property
     def needs_plain(self) -> bool:
         return any(step.needs_plain for step in self.steps)
@@ -104,7 +116,7 @@ class Program:
     @functools.cached_property
     def footprint(self) -> int:
         """How many numbers the noisy path holds."""
-        inputs = sum(node.size for node in self.inputs if node.trait)
+        inputs = sum(node.size for node in self.inputs if node.trait and node in self.read)
         noisy = [step for step in self.steps if step.pairs is not None]
         return inputs + sum(step.footprint + sum(x.size for x in step.outputs) for step in noisy)
 

@@ -148,7 +148,15 @@ def _ndtr(builder: Builder, inputs: list[Node]) -> Node:
     return builder.trace(lambda x: lax.erfc(x * -math.sqrt(0.5)) / 2, *inputs)
 
 
-_CUSTOM = {
+def _x_times(log: Callable[..., Any], builder: Builder, inputs: list[Node]) -> Node:
+    if inputs[0].trait:
+        return builder.trace(lambda x, y: x * log(y), *inputs)
+    return builder.trace(lambda x, y: jnp.where(x == 0, 0, x * log(y)), *inputs)
+
+
+_CUSTOM: dict[tuple[str, str], Callable[[Builder, list[Node]], Node]] = {
+    ("jax/_src/scipy/special.py", "_xlogy_jvp"): functools.partial(_x_times, jnp.log),
+    ("jax/_src/scipy/special.py", "_xlog1py_jvp"): functools.partial(_x_times, jnp.log1p),
     ("jax/_src/lax/other.py", "_logaddexp_jvp"): _logaddexp,
     ("jax/_src/lax/erf.py", "_ndtr_jvp"): _ndtr,
 }

@@ -93,8 +93,11 @@ def linear_step(eqn: JaxprEqn, inputs: list[Node], linear: Sequence[int]) -> tup
 
     name = eqn.primitive.name
     step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=_work(eqn))
-    step.linear = name not in {"stop_gradient", *COLLECTIVES}
-    return step, trait
+    is_real = jnp.issubdtype(array_type(eqn.outvars[0]).dtype, jnp.floating)
+    step.linear = is_real and name not in {"stop_gradient", *COLLECTIVES}
+    return step, dataclasses.replace(
+        trait, true_gradient=False
+    ) if name == "stop_gradient" else trait
 
 
 def product_step(eqn: JaxprEqn, inputs: list[Node]) -> tuple[Step, Trait]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from . import _exponentials
 from ._builder import Builder, Handler
 from ._graph import Node
 from ._traits import is_paired
@@ -41,9 +42,7 @@ def _squared(builder: Builder, x: Node) -> Node | None:
 
 
 def _reciprocal(builder: Builder, x: Node) -> Node:
-    if exponent := _argument_of("exp", x):
-        return builder.function("exp", builder.trace(lax.neg, exponent))
-    return builder.function("division", x)
+    return _exponentials.power(builder, x, -1) or builder.function("division", x)
 
 
 def _integer_power(builder: Builder, x: Node, power: int) -> Node | None:
@@ -71,7 +70,10 @@ def _integer_pow(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[No
 
 
 def _mul(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
-    return _one(_squared(builder, inputs[0])) if inputs[0] is inputs[1] else None
+    left, right = inputs
+    signed = _argument_of("abs", left)
+    same = left is right or (signed is not None and signed is _argument_of("abs", right))
+    return _one(_squared(builder, left)) if same else None
 
 
 def _whole_powers(builder: Builder, base: Node, exponent: Node) -> Node | None:
@@ -105,7 +107,7 @@ def _pow(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | No
     log = builder.trace(jnp.log, base)
     product = builder.trace(lambda log, y: log * y.astype(log.dtype), log, exponent)
     # Control of the logarithm already bounds a clean power of it.
-    controlled = bool(exponent.trait) or _argument_of("exp", base) is not None
+    controlled = exponent.trait is not None or _argument_of("log", log) is None
     return [builder.function("exp", product, controlled=controlled)]
 
 
@@ -119,7 +121,13 @@ def _div(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | No
 
 
 def _log_of_exp(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
-    return _one(_argument_of("exp", inputs[0]))
+    return _one(_exponentials.logarithm(builder, inputs[0]))
+
+
+def _root_of_exp(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+    return _one(
+        _exponentials.power(builder, inputs[0], 0.5 if eqn.primitive.name == "sqrt" else -0.5)
+    )
 
 
 def _elementary(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
@@ -177,11 +185,13 @@ _DEFINITIONS: dict[str, Callable[..., jax.Array]] = {
     "fma": lambda x, y, z: x * y + z,
     "fmuladd": lambda x, y, z: x * y + z,
 }
-_ELEMENTARY = "exp expm1 sinh cosh sin cos erf erfc tanh logistic log1p sqrt rsqrt"
+_ELEMENTARY = "exp expm1 sinh cosh sin cos erf erfc tanh logistic log1p"
 
 HANDLERS: dict[str, list[Handler]] = {
     **{name: [_elementary] for name in _ELEMENTARY.split()},
     **{name: [_defined_as(definition)] for name, definition in _DEFINITIONS.items()},
+    "sqrt": [_root_of_exp, _elementary],
+    "rsqrt": [_root_of_exp, _elementary],
     "log": [_log_of_exp, _elementary],
     "integer_pow": [_integer_pow],
     "square": [_integer_pow],

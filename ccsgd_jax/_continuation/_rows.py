@@ -14,7 +14,7 @@ from ._traits import Rows
 ELEMENTWISE = frozenset(
     """add add_any sub neg mul div select_n convert_element_type reduce_precision copy copy_p real
     imag conj complex stop_gradient name device_put sharding_constraint reshard layout_constraint
-    optimization_barrier pvary max""".split()
+    pvary max""".split()
 )
 COLLECTIVES = frozenset(
     """psum psum_invariant all_gather all_gather_invariant all_to_all ppermute

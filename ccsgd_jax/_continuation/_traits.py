@@ -42,6 +42,7 @@ class Trait:
         degree: a bound on its degree, for polynomials; infinite where a loop hides it.
         rows: the axis whose entry r sees row r's noise alone, or a member of `Rows`.
         oscillates: whether it holds a sine or cosine, which grows along the imaginary axis.
+        true_gradient: whether it is free of `stop_gradient` and of the user's derivative rules.
         culprit: the first operation of its kind.
     """
 
@@ -49,6 +50,7 @@ class Trait:
     degree: float = 1
     rows: int = 0
     oscillates: bool = False
+    true_gradient: bool = True
     culprit: Culprit | None = dataclasses.field(default=None, compare=False)
 
     @property
@@ -76,6 +78,7 @@ def join(traits: Sequence[Trait], disagreement: int = Rows.SUMMED) -> Trait:
         worst,
         degree=max(trait.degree for trait in traits),
         rows=rows.pop() if len(rows) == 1 else min(disagreement, *rows),
+        true_gradient=all(trait.true_gradient for trait in traits),
         oscillates=any(trait.oscillates for trait in traits),
     )
 

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +67,7 @@ class Node(NamedTuple):
 
     imaginary: list[jax.Array]
     weight: jax.Array | float
-    real: list[jax.Array] | None = None
+    real: Sequence[jax.Array | None] | None = None
     size: jax.Array | float = 1.0
 
 

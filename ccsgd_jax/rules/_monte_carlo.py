@@ -32,19 +32,20 @@ class MonteCarlo(Rule):
 
     def nodes(self, space: Space, key: jax.Array) -> Nodes:
         def at(index: jax.Array) -> Node:
-            real, imaginary = [], []
+            real: list[jax.Array | None] = []
+            imaginary = []
             for block, (unit, width) in enumerate(space.blocks):
                 number, shape = index * len(space.blocks) + block, (space.rows, width)
                 alone = self.m == len(space.blocks) == 1
                 own = key if alone else jax.random.fold_in(key, number)
                 if unit.why_no_partner is None:
-                    real.append(jnp.zeros(shape, space.dtype))
+                    real.append(None)
                     imaginary.append(unit.sample_partner(own, shape, space.dtype))
                 else:
                     x, y = _formal_draw(unit, int(space.degree), own, shape, space.dtype)
                     real.append(x)
                     imaginary.append(y)
-            return Node(imaginary, 1 / self.m, real if space.why_no_partner else None)
+            return Node(imaginary, 1 / self.m, real)
 
         return Nodes(self.m, at)
 

@@ -29,12 +29,15 @@ def product_over_time(x):
         (lambda x: 2 * x + 1, 1),
         (lambda x: x**2.0, 2),
         (lambda x: jnp.sqrt(x) ** 2, 1),
-        (lambda x: abs(x) * abs(x + 0), None),
+        (lambda x: abs(x) * abs(x + 1), None),
+        (lambda x: abs(x) * abs(x), 2),
+        (lambda x: jnp.polyval(np.ones(6), x), 6),
         (lambda x: jnp.std(x) ** 2, 2),
         (lambda x: (x @ x.T) ** 3, 6),
         (lambda x: jnp.prod(x, 0), 4),
         (lambda x: lax.scan(lambda total, row: (total + row**2, None), jnp.ones(3), x)[0], 2),
-        (product_over_time, math.inf),
+        (product_over_time, 4),
+        (lambda x: product_over_time(jnp.tile(x, (9, 1))), math.inf),
     ],
 )
 def test_degree(function, degree):

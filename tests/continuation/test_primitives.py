@@ -116,6 +116,14 @@ REAL_ONLY = {
         lambda x, t: (x @ t) ** 2 + x**2 + x**4,
     ),
     "log of exp": (lambda x, t: jnp.log(jnp.exp(9 * x @ t)), lambda x, t: 9 * x @ t),
+    "functions of exp": (
+        lambda x, t: jnp.log(t[0] ** 2 * jnp.exp(9 * x).T.T) / jnp.sqrt(4 * jnp.exp(9 * x) ** 2),
+        lambda x, t: (jnp.log(t[0] ** 2) + 9 * x) * jnp.exp(-9 * x) / 2,
+    ),
+    "xlogy": (
+        lambda x, t: jax.scipy.special.xlogy(MASK, x + 5) + jax.scipy.special.xlog1py(x, x / 9),
+        lambda x, t: MASK * jnp.log(x + 5) + x * jnp.log1p(x / 9),
+    ),
     "pooling": (lambda x, t: window_sum(x @ t), by_halves(lambda x, t: window_sum(x @ t))),
     "fft": (filtered, by_halves(filtered)),
     "power spectrum": (lambda x, t: jnp.abs(jnp.fft.rfft(x @ t)) ** 2, power_spectrum),

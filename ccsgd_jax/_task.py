@@ -1,0 +1,172 @@
+"""A loss with the layout of its parameters and data, as a static argument of compiled functions."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ccsgd_jax._arrays import as_arrays, is_array, is_float
+from ccsgd_jax._problem import Problem
+from ccsgd_jax._rows import Skeleton, count_rows, mark_rows, mesh_of_rows
+from ccsgd_jax._tracing import checked_loss
+from ccsgd_jax.noise import Law
+from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
+
+Arrays = list[Any]
+
+
+class Table(NamedTuple):
+    """The data (a law or None for each array of inputs, inputs, args), split by role."""
+
+    skeleton: Skeleton
+    by_row: Arrays
+    shared: Arrays
+
+    @property
+    def size(self) -> int:
+        return len(self.by_row[0])
+
+    def take(self, rows: np.ndarray) -> Arrays:
+        return [x[rows] if isinstance(x, np.ndarray) else _gather(x, rows) for x in self.by_row]
+
+
+def _gather(leaf: jax.Array, rows: np.ndarray) -> Any:
+    """Rows of an array of keys, or of one that spans several processes."""
+    if not isinstance(leaf.sharding, NamedSharding):
+        return leaf[rows]
+    whole = NamedSharding(leaf.sharding.mesh, PartitionSpec())
+    taken = leaf.at[rows].get(out_sharding=whole if whole.mesh.explicit_axes else None)
+    return _on_host(jax.device_put(taken, whole))
+
+
+def _on_host(leaf: Any) -> Any:
+    readable = isinstance(leaf, jax.Array) and (
+        leaf.is_fully_addressable or leaf.is_fully_replicated
+    )
+    return np.asarray(leaf) if readable and not _is_key(leaf) else leaf
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def read_table(inputs: Any, args: Any, omega: Any) -> Table:
+    if not isinstance(args, tuple | list):
+        raise ValueError("args must be a tuple of the loss's further arguments: write args=(y,).")
+    inputs, args = jax.tree.map(_on_host, as_arrays((inputs, tuple(args))))
+    if count_rows(inputs) == 0:
+        raise ValueError("The inputs have no rows.")
+    given = laws_by_leaf(as_laws(omega), inputs)
+    if not any(given):
+        raise ValueError("omega gives no input any noise. Pass a variance or a law, or 0 for none.")
+    leaves, structure = jax.tree.flatten(inputs)
+    laws: list[Law | None] = [None] * len(leaves)
+    for position, (law, leaf) in enumerate(zip(given, leaves, strict=True)):
+        if law is not None and (law.reads_replicates or law.components(leaf)):
+            leaves[position] = leaf if is_float(leaf) else leaf.astype(float)
+            laws[position] = law.for_data(leaves[position])
+    data = (laws, structure.unflatten(leaves), args)
+    return Table(*Skeleton.split(data, mark_rows(*data)))
+
+
+class Constants(NamedTuple):
+    """The arrays that are neither trained nor split into batches."""
+
+    of_params: Arrays
+    of_data: Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """`loss_fn` as a function of the trainable arrays, a batch and the constants.
+
+    Attributes:
+        identity: what tasks are compared by. It includes the traced loss and the values that it
+            closes over, so a compiled program is reused only while it is right.
+        convolves: whether the loss holds a convolution.
+    """
+
+    loss_fn: Callable[..., Any] = dataclasses.field(compare=False)
+    model: Skeleton = dataclasses.field(compare=False)
+    data: Skeleton = dataclasses.field(compare=False)
+    mesh: Mesh | None
+    identity: Any = None
+    convolves: bool = False
+
+    @property
+    def is_noisy(self) -> bool:
+        return any(self.data.merge(self.data.slots, self.data.slots)[0])
+
+    def params(self, weights: Any, constants: Constants) -> Any:
+        return self.model.merge(jax.tree.leaves(weights), constants.of_params)
+
+    def problem(self, weights: Any, batch: Arrays, constants: Constants) -> Problem:
+        laws, inputs, args = self.data.merge(batch, constants.of_data)
+        by_leaf = jax.tree.structure(inputs).unflatten(laws)
+        return Problem(self.loss_fn, by_leaf, self.params(weights, constants), inputs, args)
+
+    def plain_loss(
+        self, weights: Any, batch: Arrays, constants: Constants, shifts: Sequence[Any] = ()
+    ) -> jax.Array:
+        """The mean loss at the observed inputs, with `shifts` added to the noisy ones."""
+        laws, inputs, args = self.data.merge(batch, constants.of_data)
+        (leaves, structure), offsets = jax.tree.flatten(inputs), iter(shifts)
+        seen = [
+            x if law is None else law.observed(x) + next(offsets, 0)
+            for law, x in zip(laws, leaves, strict=True)
+        ]
+        result = self.loss_fn(self.params(weights, constants), structure.unflatten(seen), *args)
+        loss = checked_loss(result, has_aux=False)[0]
+        return jnp.mean(loss, dtype=jnp.result_type(loss, jnp.float32))
+
+    def partners(self, batch: Arrays, constants: Constants, key: jax.Array) -> Arrays:
+        """A draw of V for each noisy input."""
+        laws, inputs, _ = self.data.merge(batch, constants.of_data)
+        return [
+            law.sample_partner(jax.random.fold_in(key, position), x, x.dtype)
+            for position, (law, x) in enumerate(zip(laws, jax.tree.leaves(inputs), strict=True))
+            if law is not None
+        ]
+
+    def place(self, tree: Any, axis: int | None = None) -> Any:
+        """Puts arrays on the devices: whole on each, or split along `axis`."""
+        if self.mesh is None:
+            return jax.device_put(tree)
+        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "rows")
+        return jax.device_put(tree, NamedSharding(self.mesh, spec))
+
+
+def make_task(
+    loss_fn: Callable[..., Any], params: Any, table: Table, batch: Arrays, mesh: Mesh | None
+) -> tuple[Task, Any, Constants]:
+    """The task, the trainable part of `params` (None elsewhere), and the constants."""
+    params = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else _on_host(x), params)
+    model, _, fixed = Skeleton.split(params, [is_float(x) for x in jax.tree.leaves(params)])
+    task = Task(loss_fn, model, table.skeleton, mesh_of_rows(mesh))
+    weights = task.place(jax.tree.map(lambda x: x if is_float(x) else None, params))
+    constants = task.place(Constants(fixed, table.shared))
+    try:
+        traced = jax.make_jaxpr(task.plain_loss)(weights, shapes_of(batch), constants)
+    except (TypeError, ValueError) as error:
+        if shapes := [x.shape for x in table.shared if x.ndim]:
+            error.add_note(
+                f"The inputs have {table.size} rows. Arrays with another first axis go whole to "
+                f"every batch; here those have the shapes {shapes}."
+            )
+        raise
+    text = str(traced)
+    digest = hashlib.sha256(text.encode())
+    for value in filter(is_array, traced.consts):
+        digest.update(np.asarray(jax.random.key_data(value) if _is_key(value) else value).tobytes())
+    identity = id(loss_fn), table.skeleton.structure, digest.digest()
+    task = dataclasses.replace(task, identity=identity, convolves="conv_general_dilated" in text)
+    return task, weights, constants
+
+
+def shapes_of(arrays: Arrays) -> Arrays:
+    return [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
