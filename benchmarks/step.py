@@ -98,30 +98,65 @@ def gradients(model: Model, draws: int) -> dict[str, Callable[..., Any]]:
     }
 
 
+def in_a_loop(gradient: Callable[..., Any], steps: int) -> Callable[..., Any]:
+    """`steps` gradients in one compiled loop, on alternating batches so that none is hoisted."""
+
+    def loop(params: Any, xs: jax.Array, y: jax.Array, keys: jax.Array) -> Any:
+        def body(step: jax.Array, _: Any) -> Any:
+            return gradient(params, xs[step % 2], y, keys[step])
+
+        return lax.fori_loop(0, steps, body, params)
+
+    return loop
+
+
 def measure(name: str, batch: int, draws: int) -> dict[str, Any]:
-    times = timing.compare(gradients(MODELS[name], draws), *arguments(MODELS[name], batch))
-    plain, textbook, ours = times.values()
-    print(
-        f"{name:22}{batch:6}{draws:6}{ours.seconds * 1e6:12,.0f}"
-        f"{textbook.seconds / ours.seconds:10.2f}{ours.seconds / plain.seconds / draws:12.2f}"
-        f"{ours.peak_bytes / plain.peak_bytes / draws:13.2f}"
-        f"{ours.compile_seconds / plain.compile_seconds:15.1f}",
-        flush=True,
-    )
-    return {"model": name, "batch": batch, "draws": draws} | {
-        k: t._asdict() for k, t in times.items()
+    """Seconds for a gradient: as a call of its own, and as a step of a compiled loop."""
+    functions, (params, x, y, key) = gradients(MODELS[name], draws), arguments(MODELS[name], batch)
+    calls = timing.compare(functions, params, x, y, key)
+    row = {"model": name, "batch": batch, "draws": draws}
+    row |= {method: {**time._asdict(), "in_loop": time.seconds} for method, time in calls.items()}
+    # In a loop, XLA's CPU convolutions are so slow that they would hide everything else.
+    if MODELS[name].loss is not _convolutional:
+        steps = int(np.clip(0.02 / calls["ours"].seconds, 3, 300))
+        loops = {method: in_a_loop(function, steps) for method, function in functions.items()}
+        data = params, jnp.stack([x, -x]), y, jax.random.split(key, steps)
+        for method, time in timing.compare(loops, *data).items():
+            row[method]["in_loop"] = time.seconds / steps
+    return row
+
+
+def ratios(row: dict[str, Any]) -> dict[str, float]:
+    plain, textbook, ours = row["plain"], row["textbook"], row["ours"]
+    return {
+        "speed-up, call": textbook["seconds"] / ours["seconds"],
+        "speed-up, loop": textbook["in_loop"] / ours["in_loop"],
+        "/plain, call": ours["seconds"] / plain["seconds"] / row["draws"],
+        "/plain, loop": ours["in_loop"] / plain["in_loop"] / row["draws"],
+        "memory/plain": ours["peak_bytes"] / plain["peak_bytes"] / row["draws"],
+        "compile/plain": ours["compile_seconds"] / plain["compile_seconds"],
     }
 
 
 def run(quick: bool = False, only: str = "") -> None:
     names = ["poisson 10"] if quick else [name for name in MODELS if re.search(only, name)]
     sizes = [(64, 1)] if quick else list(itertools.product((64, 1024), (1, 4)))
-    print(f"{'model':22} batch draws     ours µs  speed-up  time/plain memory/plain  compile/plain")
-    rows = [measure(name, *size) for name in names for size in sizes]
-    gains = [row["textbook"]["seconds"] / row["ours"]["seconds"] for row in rows]
-    print(
-        f"Speed-up: {timing.geometric_mean(gains):.2f} in geometric mean, {min(gains):.2f} at least"
-    )
+    rows: list[dict[str, Any]] = []
+    for name, (batch, draws) in itertools.product(names, sizes):
+        rows.append(row := measure(name, batch, draws))
+        if len(rows) == 1:
+            print(f"{'model':22} batch draws        µs" + "".join(f"{k:>16}" for k in ratios(row)))
+        figures = "".join(f"{value:16.2f}" for value in ratios(row).values())
+        print(
+            f"{name:22}{batch:6}{draws:6}{row['ours']['in_loop'] * 1e6:10,.0f}{figures}", flush=True
+        )
+    for label, summary in {
+        "geometric mean": timing.geometric_mean,
+        "least": min,
+        "most": max,
+    }.items():
+        columns = zip(*(ratios(row).values() for row in rows), strict=True)
+        print(f"{label:44}" + "".join(f"{summary(column):16.2f}" for column in columns))
     if not quick and not only:
         timing.save("step", rows)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ccsgd_jax._arrays import as_arrays, is_array, is_float
+from ccsgd_jax._arrays import as_arrays, as_parameters, is_array, is_float
 from ccsgd_jax._problem import Problem
 from ccsgd_jax._rows import Skeleton, count_rows, mark_rows, mesh_of_rows
 from ccsgd_jax._tracing import checked_loss
@@ -105,8 +105,13 @@ class Task:
     def params(self, weights: Any, constants: Constants) -> Any:
         return self.model.merge(jax.tree.leaves(weights), constants.of_params)
 
-    def problem(self, weights: Any, batch: Arrays, constants: Constants) -> Problem:
+    def problem(
+        self, weights: Any, batch: Arrays, constants: Constants, share: Any = None
+    ) -> Problem:
+        """The traced loss, with all of the error's variance or a `share` of it."""
         laws, inputs, args = self.data.merge(batch, constants.of_data)
+        if share is not None:
+            laws = [law and law * jnp.sqrt(share) for law in laws]
         by_leaf = jax.tree.structure(inputs).unflatten(laws)
         return Problem(self.loss_fn, by_leaf, self.params(weights, constants), inputs, args)
 
@@ -145,7 +150,7 @@ def make_task(
     loss_fn: Callable[..., Any], params: Any, table: Table, batch: Arrays, mesh: Mesh | None
 ) -> tuple[Task, Any, Constants]:
     """The task, the trainable part of `params` (None elsewhere), and the constants."""
-    params = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else _on_host(x), params)
+    params = jax.tree.map(_on_host, as_parameters(params))
     model, _, fixed = Skeleton.split(params, [is_float(x) for x in jax.tree.leaves(params)])
     task = Task(loss_fn, model, table.skeleton, mesh_of_rows(mesh))
     weights = task.place(jax.tree.map(lambda x: x if is_float(x) else None, params))

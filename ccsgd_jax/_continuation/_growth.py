@@ -119,11 +119,11 @@ def restrain(
     # The last axis lists the units, unless it lists the rows.
     units = (offset.ndim - 1,) if offset.ndim - 1 not in (-1, row_axis) else ()
     others = tuple(range(offset.ndim - len(units)))
-    size = jnp.sqrt(jnp.mean(lax.stop_gradient(offset) ** 2, others, keepdims=True))
+    inverse_size = lax.rsqrt(jnp.mean(lax.stop_gradient(offset) ** 2, others, keepdims=True))
     room = reach * (1 if affine else _NESTED)
-    excess = size / (jnp.asarray(growth.cap) * room * node_size) - 1
-    over = excess > 0
-    stiffness = jnp.where(over, growth.strength * jnp.minimum(excess, _LARGEST_EXCESS) / size, 0)
-    stiffness = lax.stop_gradient(stiffness).astype(offset.dtype)
+    slope = 1 / (jnp.asarray(growth.cap) * room * node_size) - inverse_size
+    over = slope > 0
+    stiffness = growth.strength * jnp.minimum(slope, _LARGEST_EXCESS * inverse_size)
+    stiffness = lax.stop_gradient(jnp.where(over, stiffness, 0)).astype(offset.dtype)
     clamped = _clamped(offset, stiffness, growth.clamp * reach, growth.clamp * room, units)
     return clamped, jnp.mean(over, dtype=jnp.float32)

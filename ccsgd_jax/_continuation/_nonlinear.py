@@ -1,7 +1,9 @@
 """Steps that apply an elementary function, under growth control where it is asked for."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,52 @@ from ._traits import Culprit, Kind, Trait
 _FUNCTION_COST = 20  # in multiplications
 
 
+class _Site(NamedTuple):
+    """What is fixed about one application of a function."""
+
+    name: str
+    danger: Danger | None  # None if something else keeps the argument safe
+    rows: int
+    affine: bool
+
+
+def _control(
+    site: _Site, mode: Mode, a: jax.Array, b: jax.Array, observed: jax.Array | None
+) -> tuple:
+    """The argument under growth control, and the share of units over the cap."""
+    assert mode.growth is not None
+    reach = FUNCTIONS[site.name].reach
+    settings = (reach, mode.growth, mode.node_size, site.rows, site.affine)
+    if site.danger == Danger.IMAGINARY:
+        return a, *restrain(b, *settings)
+    assert observed is not None
+    observed, unit = observed.astype(a.dtype), jnp.ones((), a.dtype)
+    if site.danger == Danger.RELATIVE:
+        distance = jnp.abs(observed + 1 if site.name == "log1p" else observed)
+        unit = jnp.where(distance > 0, distance, 1)
+    # Masked entries are infinite, and have no displacement.
+    finite = jnp.isfinite(observed)
+    shift = jnp.where(finite, a - observed, 0) / unit
+    b, over = restrain(b / unit, *settings)
+    limit = mode.growth.clamp * reach
+    held = observed + unit * jnp.clip(shift, -limit, limit)
+    return jnp.where(finite, held, a), unit * b, over
+
+
+# Under jit, layers of one shape are traced and differentiated once.
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(site: _Site, mode: Mode, z: Pair) -> Pair:
+    function, dtype = FUNCTIONS[site.name], jnp.promote_types(z.re.dtype, jnp.float32)
+    a, b, gauge = z.re.astype(dtype), z.im.astype(dtype), None
+    if mode.probes_frequency and function.oscillates:
+        gauge = jnp.max(jnp.abs(lax.stop_gradient(b)), initial=0).astype(jnp.float32)
+    controlled = site.danger is not None and mode.growth is not None
+    if controlled:
+        a, b, gauge = _control(site, mode, a, b, z.plain)
+    re, im = function(a, b, clamped=controlled)
+    return Pair(re.astype(z.re.dtype), im.astype(z.re.dtype), gauge=gauge)
+
+
 def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple[Step, Trait]:
     """The step that applies `FUNCTIONS[name]` to x, and the trait of its result."""
     function, argument = FUNCTIONS[name], x.trait
@@ -27,37 +75,14 @@ def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple
     danger = function.danger
     if danger == Danger.ANY and argument.affine:
         danger = Danger.IMAGINARY  # V does not move the real part of an affine argument
-
-    def control(mode: Mode, a: jax.Array, b: jax.Array, observed: jax.Array | None) -> tuple:
-        assert mode.growth is not None
-        settings = (function.reach, mode.growth, mode.node_size, argument.rows, argument.affine)
-        if danger == Danger.IMAGINARY:
-            return a, *restrain(b, *settings)
-        assert observed is not None
-        observed, unit = observed.astype(a.dtype), jnp.ones((), a.dtype)
-        if danger == Danger.RELATIVE:
-            distance = jnp.abs(observed + 1 if name == "log1p" else observed)
-            unit = jnp.where(distance > 0, distance, 1)
-        # Masked entries are infinite, and have no displacement.
-        finite = jnp.isfinite(observed)
-        shift = jnp.where(finite, a - observed, 0) / unit
-        b, over = restrain(b / unit, *settings)
-        limit = mode.growth.clamp * function.reach
-        held = observed + unit * jnp.clip(shift, -limit, limit)
-        return jnp.where(finite, held, a), unit * b, over
+    site = _Site(name, danger if controlled else None, argument.rows, argument.affine)
+    needs_plain = controlled and danger != Danger.IMAGINARY
 
     def pairs(mode: Mode, operands: Sequence[Pair]) -> list[Pair]:
         (z,) = operands
-        dtype = jnp.promote_types(z.re.dtype, jnp.float32)
-        a, b, gauge = z.re.astype(dtype), z.im.astype(dtype), None
-        if mode.probes_frequency and function.oscillates:
-            gauge = jnp.max(jnp.abs(lax.stop_gradient(b)), initial=0).astype(jnp.float32)
-        if controlled and mode.growth is not None:
-            a, b, gauge = control(mode, a, b, z.plain)
-        re, im = function(a, b, clamped=controlled and mode.growth is not None)
-        return [Pair(re.astype(z.re.dtype), im.astype(z.re.dtype), gauge=gauge)]
+        z = Pair(z.re, z.im, z.plain if needs_plain else None)
+        return [_apply(site, dataclasses.replace(mode, row_weights=None), z)]
 
     step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)
-    step.needs_plain = controlled and danger != Danger.IMAGINARY
-    step.work = _FUNCTION_COST * x.size
+    step.needs_plain, step.work = needs_plain, _FUNCTION_COST * x.size
     return step, trait
