@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from typing import NamedTuple
 
 import jax
@@ -30,7 +29,7 @@ def find_reduction(
     objective: Objective, rows: Rows, theta: np.ndarray, chunks: int | None = None
 ) -> Reduction | None:
     """Compare the loss of batches with that of their rows. None if it is not finite at `theta`."""
-    size = chunk_size(len(theta) + sum(math.prod(leaf.shape[1:]) for leaf in rows.by_row))
+    size = chunk_size(len(theta) + rows.width)
     try:
         surveys = [
             _survey(objective, theta, chunk)

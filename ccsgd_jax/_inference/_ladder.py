@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ccsgd_jax import rules
+from ccsgd_jax._chunks import _CPU_CHUNK
 from ccsgd_jax._continuation import Kind
 from ccsgd_jax._inference._additivity import Reduction
 from ccsgd_jax._inference._equations import FitError
@@ -69,7 +70,10 @@ class Rung:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """What decides the rules for a loss. `width` counts one row's intermediate numbers."""
+    """What decides the rules for a loss.
+
+    `width` counts the intermediate numbers of one row at one node.
+    """
 
     kind: Kind
     dimension: int
@@ -84,7 +88,8 @@ def _classify(objective: Objective, theta: jax.Array, chunk: Chunk) -> Traits:
     """Only ever traced, so that JAX caches the answer. A loss with a kink is refused here."""
     losses, omega, inputs = batch_loss(objective, chunk)
     problem = Problem(losses, omega, theta, inputs, (np.ones(_PROBE_ROWS),))
-    space, width = problem.space, problem.program.footprint / _PROBE_ROWS + len(theta)
+    program = problem.bottleneck.tail if problem.sources and problem.bottleneck else problem.program
+    space, width = problem.space, max(program.footprint / _PROBE_ROWS, 1)
     nodes = rules.Exact.evaluations(space) if problem.sources else 1
     only_draws = bool(space.why_only_draws or (problem.sources and space.interacting))
     return Traits(problem.kind, space.dimension, nodes, space.is_gaussian, only_draws, width)
@@ -97,7 +102,10 @@ def ladder(
     traits = _classify.eval_shape(objective, theta, rows.blank(_PROBE_ROWS))
 
     def under(rule: rules.Rule, nodes: float, seed: int = 0) -> LossEquations:
-        size = chunk_size(len(theta) * nodes * traits.width)
+        size = chunk_size(len(theta) * (nodes * traits.width + len(theta) + rows.width))
+        # A chunk that fits the cache is not split into a loop over nodes, which is slower.
+        while size > 256 and _CPU_CHUNK / 256 >= nodes * traits.width > _CPU_CHUNK / size:
+            size //= 2
         return LossEquations(objective, rows, reduction or Reduction(), rule, size, seed)
 
     d, rungs = traits.dimension, []
@@ -106,7 +114,7 @@ def ladder(
             return [Rung(under(rules.Exact(), traits.exact_nodes))]
         for pair in itertools.pairwise(_NODES.get(d, ())):
             # Both see the same chunks.
-            coarse, fine = (under(rules.Gauss(nodes), pair[1] ** d / 4) for nodes in pair)
+            coarse, fine = (under(rules.Gauss(nodes), (pair[0] ** d + 1) // 2) for nodes in pair)
             rungs.append(Rung(coarse, fine))
     unbiased, witnesses = traits.kind <= Kind.EXPONENTIAL, []
     if not unbiased and (known := with_known_covariance(rows)):

@@ -10,30 +10,31 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax._arrays import is_array
+from ccsgd_jax._arrays import is_array, is_opaque
 
 
-def as_arrays(tree: Any, *, integers: bool = True) -> Any:
+def as_arrays(tree: Any, *, parameters: bool = False) -> Any:
     """`tree` with its numeric lists, tables and arrays as NumPy arrays, and floats as float64.
 
-    Leaves that are no numbers are left alone, and so are `integers`, unless that is False.
+    Integers stay integers unless they are `parameters`. A module's own numbers, such as a dropout
+    rate, are no parameters.
     """
 
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, bool) or (integers and isinstance(leaf, int)):
-            return leaf
-        if isinstance(leaf, jax.Array) and (
-            not leaf.is_fully_addressable or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    def convert(node: Any) -> Any:
+        if isinstance(node, bool) or (isinstance(node, int) and not parameters):
+            return node
+        if isinstance(node, jax.Array) and (
+            not node.is_fully_addressable or jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key)
         ):
-            return leaf
-        if not (isinstance(leaf, list | numbers.Number) or hasattr(leaf, "__array__")):
-            return leaf
-        array = np.asarray(leaf)
-        if integers and array.dtype.kind in "biu":
+            return node
+        if not (isinstance(node, list | numbers.Number) or hasattr(node, "__array__")):
+            return jax.tree.map(lambda leaf: convert(leaf) if is_array(leaf) else leaf, node)
+        array = np.asarray(node)
+        if array.dtype.kind in "biu" and not (parameters or np.ma.is_masked(node)):
             return array
-        return as_floats(leaf, "Every array")
+        return as_floats(node, "Every array")
 
-    return jax.tree.map(convert, tree, is_leaf=_is_list_of_numbers)
+    return jax.tree.map(convert, tree, is_leaf=lambda n: is_opaque(n) or _is_list_of_numbers(n))
 
 
 def as_floats(values: Any, name: str) -> np.ndarray:
@@ -87,7 +88,7 @@ class Layout:
 
 def flatten(params: Any) -> tuple[np.ndarray, Layout, list[str]]:
     """The flat vector, its layout, and a name for each entry."""
-    named, structure = jax.tree.flatten_with_path(as_arrays(params, integers=False))
+    named, structure = jax.tree.flatten_with_path(as_arrays(params, parameters=True))
     arrays = [(path, np.asarray(leaf)) for path, leaf in named if is_array(leaf)]
     flat = np.concatenate([np.zeros(0), *(leaf.ravel() for _, leaf in arrays)])
     if not (flat.size and np.isfinite(flat).all()):

@@ -50,6 +50,11 @@ class Rows:
     def tree(self) -> Any:
         return self.skeleton.merge(self.by_row, self.shared)
 
+    @property
+    def width(self) -> int:
+        """How many numbers a row holds."""
+        return sum(math.prod(leaf.shape[1:]) for leaf in self.by_row)
+
     def blank(self, rows: int) -> Chunk:
         """A chunk of ones, for tracing."""
         ones = [np.ones((rows, *leaf.shape[1:]), leaf.dtype) for leaf in self.by_row]

@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -122,6 +123,20 @@ def test_pytrees_integers_and_static_arguments(rng):
     assert result.names == ["levels[0]", "levels[1]", "slope"]
     assert_allclose([*result.params["levels"], result.params["slope"]], table.params)
     assert_allclose(result.conf_int()["slope"], table.conf_int().loc["w"])
+
+
+def test_a_module_keeps_its_settings(rng):
+    w, y = noisy_line(rng)
+    layers = [
+        eqx.nn.Dropout(inference=True),
+        eqx.nn.Linear("scalar", "scalar", key=jax.random.key(0)),
+    ]
+    loss = lambda model, w, y: (jax.vmap(model)(w) - y) ** 2
+    result = ccsgd.fit(loss, eqx.nn.Sequential(layers), w, y, omega=0.25)
+    assert_allclose(
+        [result.params[1].bias[0], result.params[1].weight[0, 0]], moments(w, y, 0.25)[0]
+    )
+    assert result.params[0].p == 0.5
 
 
 def test_no_root_reports_how_far_the_path_went(rng):

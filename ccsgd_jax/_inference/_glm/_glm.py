@@ -51,7 +51,7 @@ def glm(
         >>> data = {"w": z + rng.normal(size=z.size), "y": rng.logistic(size=z.size) < 2 * z}
         >>> result = ccsgd.glm("y ~ w", data, family="binomial", omega={"w": 1.0})
         >>> print(f"{result.naive['w']:.1f} {result.params['w']:.0f}", result.estimator)
-        0.8 2 conditional score
+        0.7 2 conditional score
     """
     if not all(importlib.util.find_spec(name) for name in ("formulaic", "pandas")):
         raise ImportError("glm needs pandas and Formulaic: pip install 'ccsgd-jax[stats]'")
