@@ -7,7 +7,9 @@ from ccsgd_jax._continuation import GrowthControl, NotAnalyticError
 from ccsgd_jax._corrected import corrected_loss
 from ccsgd_jax._diagnostics import diagnostics
 from ccsgd_jax._inference import FitError, FitResult, curve_fit, fit, glm
+from ccsgd_jax._risk import Risk, clean_risk
 from ccsgd_jax._tails import HeavyTailWarning
+from ccsgd_jax._train import TrainResult, train
 from ccsgd_jax._transform import complex_correction
 
 __all__ = [
@@ -17,9 +19,12 @@ __all__ = [
     "HeavyTailWarning",
     "NotAnalyticError",
     "Report",
+    "Risk",
+    "TrainResult",
     "averaged_params",
     "bounds",
     "check",
+    "clean_risk",
     "complex_correction",
     "corrected_loss",
     "curve_fit",
@@ -33,4 +38,5 @@ __all__ = [
     "schedules",
     "step_weighted_average",
     "streaming",
+    "train",
 ]

@@ -1,0 +1,171 @@
+"""Trains candidates, scores them as they go, and stops those that get worse."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from ccsgd_jax._continuation import GrowthControl, Kind
+from ccsgd_jax._corrected import estimate
+from ccsgd_jax._keys import as_key
+from ccsgd_jax._risk import Scorer, Yardstick, group_size
+from ccsgd_jax._rows import replicate
+from ccsgd_jax._tails import frequency_load
+from ccsgd_jax._task import Arrays, Constants, Task
+from ccsgd_jax._train._feeds import Feed
+from ccsgd_jax._train._result import Record
+from ccsgd_jax._train._selection import Candidate, Checkpoint
+from ccsgd_jax._train._steps import State, Stepper
+
+_PATIENCE = 3
+# Scoring is given about this many evaluations of the loss for each row that training sees.
+_SCORING_EFFORT, _MOST_DRAWS = 1 / 20, 16
+
+
+@dataclasses.dataclass
+class Run:
+    """One candidate's training.
+
+    Attributes:
+        best: its checkpoint with the least risk.
+        pick: its latest checkpoint that is not clearly worse. Longer averages vary less, and
+            held-out rows are too few to see that.
+        setbacks: how many checks in a row were clearly worse.
+    """
+
+    candidate: Candidate
+    state: State
+    best: Checkpoint | None = None
+    pick: Checkpoint | None = None
+    setbacks: int = 0
+
+    def consider(self, checkpoint: Checkpoint) -> None:
+        if self.best is None or checkpoint.beats(self.best, 0):
+            self.best = checkpoint
+        if checkpoint.beats(self.best, 1):
+            self.pick, self.setbacks = checkpoint, 0
+        else:
+            self.setbacks += _PATIENCE if math.isnan(checkpoint.risk.value) else 1
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _frequency_load(task: Task, weights: Any, batch: Arrays, constants: Constants) -> jax.Array:
+    problem = task.problem(weights, batch, constants)
+    return replicate(frequency_load(problem, problem.values, as_key(0)), task.mesh)
+
+
+class Trainer:
+    """Runs candidates on one data set.
+
+    Attributes:
+        kind: the loss's class; None if no noise reaches it.
+        history: every check so far.
+        steps: the steps in the longest run so far.
+        skipped: how many plain gradients were not finite.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        start: Any,
+        constants: Constants,
+        feed: Feed,
+        random: np.random.Generator,
+        progress: bool,
+    ) -> None:
+        self.stepper, self.constants, self.feed = stepper, constants, feed
+        self.task, self.random, self.progress = stepper.task, random, progress
+        self.history: list[Record] = []
+        self.steps = self.skipped = 0
+        self.kind, self._has_frequency_limit = None, False
+        if self.task.is_noisy:
+            jax.eval_shape(lambda *arrays: self._classify(*arrays), start, feed.batch, constants)
+        exact = self.kind is None or (self.kind <= Kind.EXPONENTIAL and not self.too_fast(start))
+        seen = feed.steps * feed.batch_size if feed.steps else 10 * feed.held_out.size
+        draws = np.clip(_SCORING_EFFORT * seen / feed.held_out.size, 2, _MOST_DRAWS)
+        # Open control is the exact correction, without the alarm that `too_fast` stands in for.
+        self.yardstick = Yardstick(exact, None, GrowthControl.open(), int(draws))
+        self._scorer: Scorer | None = None
+
+    def _classify(self, weights: Any, batch: Arrays, constants: Constants) -> None:
+        problem = self.task.problem(weights, batch, constants)
+        if problem.sources:
+            # A law without a partner is refused now, rather than after the naive run.
+            if problem.space.why_no_partner:
+                estimate(problem, None, GrowthControl(), as_key(0))
+            rates = [source.component.unit.tail_rate for source in problem.sources]
+            self.kind = problem.kind
+            self._has_frequency_limit = problem.trait.oscillates and min(rates) < math.inf
+
+    def too_fast(self, weights: Any) -> bool:
+        """Whether the loss oscillates too fast for bounded noise to give a finite variance."""
+        if not self._has_frequency_limit:
+            return False
+        batch = self.task.place(self.feed.batch)
+        return not _frequency_load(self.task, weights, batch, self.constants) < 0.5
+
+    def run(self, candidates: Sequence[Candidate], start: Any) -> list[Run]:
+        """Trains the candidates side by side, on the same batches."""
+        runs = [Run(candidate, self.stepper.start(start)) for candidate in candidates]
+        # Inside a loop, XLA's CPU convolutions are some sixty times slower.
+        alone = self.task.convolves and jax.default_backend() == "cpu"
+        blocks = self.feed.blocks(self.random, 1 if alone else self.feed.block_length)
+        active, key, step, checked = runs, self._new_key(), 0, 0
+        name = candidates[0].name if len(runs) == 1 else f"{len(runs)} candidates"
+        with tqdm(desc=name, total=self.feed.steps, unit="step", disable=not self.progress) as bar:
+            for block in blocks:
+                batches = self.task.place(block.batches, 1)
+                # Waiting for the last block keeps blocks from piling up on the devices.
+                jax.block_until_ready(active[0].state.skipped)
+                for run in active:
+                    run.state = self.stepper.advance(
+                        run.state, *run.candidate, batches, block.steps, self.constants, key
+                    )
+                step += block.steps
+                bar.update(block.steps)
+                if block.ends_with_check:
+                    checked, risks = step, [self._check(run, step).risk for run in active]
+                    bar.set_postfix_str(f"risk {risks[-1]}", refresh=False)
+                    if not (active := [run for run in active if run.setbacks < _PATIENCE]):
+                        break
+        for run in active:
+            self._finish(run, step, checked == step)
+        self.steps = max(self.steps, step)
+        self.skipped += sum(int(r.state.skipped) for r in runs if r.candidate.growth is None)
+        return runs
+
+    def score(self, candidate: Candidate, step: int, weights: Any) -> Checkpoint:
+        if self._scorer is None:
+            # Trained weights show an interaction of rows that initial zeros could hide.
+            group = group_size(self.task, weights, self.feed.batch, self.constants)
+            self._scorer = Scorer(
+                self.task, self.constants, self.feed.held_out, group, self._new_key()
+            )
+        return Checkpoint(candidate, step, weights, self._scorer.terms(self.yardstick, weights))
+
+    def _check(self, run: Run, step: int) -> Checkpoint:
+        checkpoint = self.score(run.candidate, step, run.state.average.average.value)
+        self.history.append(Record(run.candidate.name, step, *checkpoint.risk[:2]))
+        if run.candidate.name == "exact" and self.too_fast(checkpoint.weights):
+            run.setbacks = _PATIENCE
+        else:
+            run.consider(checkpoint)
+        return checkpoint
+
+    def _finish(self, run: Run, step: int, checked: bool) -> None:
+        if not checked:
+            self._check(run, step)
+        # The average lags behind a run that is still descending.
+        last = self.score(run.candidate, step, run.state.weights)
+        if run.best and run.pick and not run.setbacks and not run.best.beats(last, 2):
+            run.best = run.pick = last
+            self.history.append(Record(run.candidate.name, step, *last.risk[:2]))
+
+    def _new_key(self) -> jax.Array:
+        """Key data, which unlike a key can be put on the devices of several processes."""
+        return self.task.place(self.random.integers(2**32, size=2, dtype=np.uint32))

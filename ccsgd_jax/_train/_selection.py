@@ -1,0 +1,61 @@
+"""Compares models by their estimated clean risks on the same held-out rows."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ccsgd_jax._continuation import GrowthControl
+from ccsgd_jax._risk import Risk
+
+
+class Candidate(NamedTuple):
+    """One way to train.
+
+    Attributes:
+        growth: None for plain gradients, and `GrowthControl.open()` for the exact correction.
+        share: the share of the error's variance that is corrected.
+    """
+
+    growth: GrowthControl | None = None
+    share: float = 1.0
+
+    @property
+    def name(self) -> str:
+        if self.growth is None:
+            return "naive"
+        if self.growth.is_open:
+            return "exact"
+        name = f"cap {self.growth.cap:.2g}, strength {self.growth.strength:.2g}"
+        return name if self.share == 1 else f"{name}, share {self.share:.2f}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A model, with an independent estimate of its risk from each group of held-out rows."""
+
+    candidate: Candidate
+    step: int
+    weights: Any
+    terms: np.ndarray
+
+    @functools.cached_property
+    def risk(self) -> Risk:
+        return Risk.of(self.terms)
+
+    def beats(self, other: "Checkpoint", benefit: float) -> bool:
+        """Whether its risk is below the other's, given `benefit` standard errors of the doubt.
+
+        A model that is running away has a huge standard error, and often a very low estimate. So
+        whatever the difference's error has beyond the other model's own counts against it.
+        """
+        if math.isnan(self.risk.value) or math.isnan(other.risk.value):
+            return not math.isnan(self.risk.value)
+        gap, error, _ = Risk.of(self.terms - other.terms)
+        if math.isinf(usual := other.risk.standard_error):
+            return gap <= 0
+        # Nearly equal models differ by nearly nothing, however significantly.
+        doubt = min(max(error, usual / 4), usual) if benefit > 0 else error
+        return gap + 2 * max(error - usual, 0) <= benefit * doubt

@@ -1,0 +1,113 @@
+"""The compiled part of training: a block of steps."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ccsgd_jax._averaging import AverageState, polyak_average
+from ccsgd_jax._continuation import GrowthControl
+from ccsgd_jax._corrected import estimate
+from ccsgd_jax._keys import as_key
+from ccsgd_jax._rows import replicate
+from ccsgd_jax._task import Arrays, Constants, Task
+from ccsgd_jax.rules._base import Rule
+
+_AVERAGE = polyak_average(power=2.0)
+# The typical gradient norm follows about this many steps, and is trusted after the first few.
+_MEMORY, _WARM_UP = 50, 10
+
+
+class State(NamedTuple):
+    """One run's state.
+
+    Attributes:
+        weights: the latest iterate.
+        optimizer: the state of the user's optimiser.
+        average: the averaged iterates.
+        typical_norm: the running mean of the gradient's norm.
+        skipped: how many gradients were not finite.
+    """
+
+    weights: Any
+    optimizer: optax.OptState
+    average: AverageState
+    typical_norm: jax.Array
+    skipped: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    """What the compiled steps depend on."""
+
+    task: Task
+    optimizer: optax.GradientTransformation
+    rule: Rule | None
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def start(self, weights: Any) -> State:
+        zeros = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
+        state = State(weights, self.optimizer.init(weights), _AVERAGE.init(weights), *zeros)
+        return replicate(state, self.task.mesh)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def advance(
+        self,
+        state: State,
+        growth: GrowthControl | None,
+        share: float,
+        batches: Arrays,
+        steps: int,
+        constants: Constants,
+        key: jax.Array,
+    ) -> State:
+        """Takes a step on each of the first batches. `growth` is None for plain gradients."""
+
+        def step(index: Any, state: State) -> State:
+            return self._step(
+                state, growth, share, [x[index] for x in batches], constants, as_key(key)
+            )
+
+        state = step(0, state) if len(batches[0]) == 1 else lax.fori_loop(0, steps, step, state)
+        return replicate(state, self.task.mesh)
+
+    def _step(
+        self,
+        state: State,
+        growth: GrowthControl | None,
+        share: float,
+        batch: Arrays,
+        constants: Constants,
+        key: jax.Array,
+    ) -> State:
+        count = state.average.steps
+
+        def loss(weights: Any) -> jax.Array:
+            if growth is None:
+                return self.task.plain_loss(weights, batch, constants)
+            problem = self.task.problem(
+                weights, batch, constants, None if growth.is_open else share
+            )
+            return estimate(problem, self.rule, growth, jax.random.fold_in(key, count)).loss
+
+        gradient = jax.grad(loss)(state.weights)
+        norm = optax.tree.norm(optax.tree.cast(gradient, jnp.float32))
+        finite, typical, scale = jnp.isfinite(norm), state.typical_norm, jnp.float32(1)
+        if growth is not None and not growth.is_open:
+            # Rare huge gradients would stall an adaptive optimiser. Those of small batches differ
+            # more in size for good reasons, so they get more room.
+            limit = typical * (1 + 4 / math.sqrt(len(batch[0])))
+            scale = jnp.where((count >= _WARM_UP) & (limit > 0) & (limit < norm), limit / norm, 1)
+            typical += jnp.where(finite, scale * norm - typical, 0) / jnp.minimum(
+                count + 1, _MEMORY
+            )
+        gradient = jax.tree.map(lambda g: jnp.where(finite, scale.astype(g.dtype) * g, 0), gradient)
+        updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.weights)
+        _, average = _AVERAGE.update(updates, state.average, state.weights)
+        weights = optax.apply_updates(state.weights, updates)
+        return State(weights, optimizer, average, typical, state.skipped + ~finite)
