@@ -24,7 +24,7 @@ def is_opaque(node: Any) -> bool:
 
 
 def as_parameters(params: Any) -> Any:
-    """`params` with bare floats as arrays. A module's floats, such as a dropout rate, stay fixed."""
+    """`params` with bare floats as arrays. A module's floats (a dropout rate) stay fixed."""
     return jax.tree.map(
         lambda x: jnp.asarray(x) if isinstance(x, float | np.floating) else x,
         params,

@@ -15,7 +15,7 @@ from ccsgd_jax._continuation import Mode, Program, hoisted
 Reading = tuple[jax.Array, jax.Array]
 
 # How many intermediate numbers a chunk holds: about a CPU's cache, or what fills an accelerator.
-_CPU_CHUNK, _LARGEST_CHUNK = 2**17, 2**26
+_CPU_CHUNK, _LARGEST_CHUNK = 2**16, 2**26
 _UNROLLED_CHUNKS = 4
 
 

@@ -345,7 +345,8 @@ def test_corrected_loss_draws_its_own_v_on_each_shard(split):
     [loss_fn, wavy_loss, lambda p, x, y: jnp.exp(x @ p["kernel"] / 4) * (x @ p["kernel"] ** 2)],
 )
 def test_sharded_jit(kind, loss):
-    train = jax.jit(lambda w, y: descend(corrected(), loss_fn=loss, inputs=w, args=(y,))[0])
+    opt = corrected(growth=ccsgd.GrowthControl() if loss is wavy_loss else None)
+    train = jax.jit(lambda w, y: descend(opt, loss_fn=loss, inputs=w, args=(y,))[0])
     alone = train(W, Y)
     with jax.set_mesh(mesh(kind)):
         assert_close(train(*jax.device_put((W, Y), NamedSharding(mesh(kind), P("rows")))), alone)

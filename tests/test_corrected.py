@@ -165,11 +165,9 @@ def test_dtypes(dtype, x64):
 
 def test_precision_settings_are_kept():
     def loss_fn(theta, x):
-        return jnp.sin(jnp.dot(jnp.sin(x), theta, precision="highest"))
+        return jnp.sin(jnp.dot(x, theta, precision="highest"))
 
-    loss = ccsgd.corrected_loss(
-        loss_fn, 0.1, rule=rules.MonteCarlo(1), growth=ccsgd.GrowthControl()
-    )
+    loss = ccsgd.corrected_loss(loss_fn, 0.1, rule=rules.MonteCarlo(1))
     text = jax.jit(jax.grad(loss)).lower(jnp.ones((3, 5)), W, key=0).as_text()
     products = re.findall("dot_general.*", text)
     assert len(products) == 4

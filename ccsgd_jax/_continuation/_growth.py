@@ -77,6 +77,16 @@ class GrowthControl:
         return cls(leaves[0], clamp, leaves[1]) if leaves else cls.open()
 
 
+def _mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Taken as a product: on a CPU, XLA stores every operand of a large fused reduction."""
+    shape = [x.shape[axis] for axis in axes]
+    weights = jnp.full(shape, 1 / math.prod(shape), x.dtype)
+    own = tuple(range(len(axes)))
+    if 0 in axes:  # Each order saves a transposition.
+        return jnp.expand_dims(jnp.tensordot(weights, x * x, (own, axes)), axes)
+    return jnp.expand_dims(jnp.tensordot(x * x, weights, (axes, own)), axes)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def _clamped(
     offset: jax.Array, stiffness: jax.Array, limit: float, outlier: float, units: tuple[int, ...]
@@ -93,7 +103,7 @@ def _clamped_backward(
     limit: float, outlier: float, units: tuple[int, ...], saved: tuple, cotangent: jax.Array
 ) -> tuple:
     offset, stiffness = saved
-    pull = lax.stop_gradient(jnp.sqrt(jnp.mean(cotangent**2, units, keepdims=True)))
+    pull = lax.stop_gradient(jnp.sqrt(_mean_square(cotangent, units)))
     excess = jnp.clip(
         offset / outlier - jnp.clip(offset / outlier, -1, 1), -_LARGEST_EXCESS, _LARGEST_EXCESS
     )
@@ -119,7 +129,7 @@ def restrain(
     # The last axis lists the units, unless it lists the rows.
     units = (offset.ndim - 1,) if offset.ndim - 1 not in (-1, row_axis) else ()
     others = tuple(range(offset.ndim - len(units)))
-    inverse_size = lax.rsqrt(jnp.mean(lax.stop_gradient(offset) ** 2, others, keepdims=True))
+    inverse_size = lax.rsqrt(_mean_square(lax.stop_gradient(offset), others))
     room = reach * (1 if affine else _NESTED)
     slope = 1 / (jnp.asarray(growth.cap) * room * node_size) - inverse_size
     over = slope > 0
