@@ -41,7 +41,9 @@ def coverage(task: str, inputs: str, quick: bool) -> dict[str, Any]:
 def error(task: str, inputs: str, quick: bool) -> dict[str, Any]:
     """The root mean square distance from the truth, on the same data sets for every method."""
     squares: dict[str, list[float]] = {}
-    for seed in range(2000, 2001 if quick else 2020):
+    # The curve's errors are heavy-tailed, so it needs more data sets.
+    data_sets = 1 if quick else 100 if task == "sine" else 20
+    for seed in range(2000, 2000 + data_sets):
         data = simulate(task, 1000 if quick else 10**4, seed, inputs)
         result = corrected(task, data)
         estimates = {"corrected": result.params, "naive": result.naive}

@@ -1,6 +1,5 @@
 """`curve_fit`: a curve through points with errors in x and y."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +9,11 @@ import numpy as np
 
 from ccsgd_jax._arguments import require_non_negative
 from ccsgd_jax._inference._curve_data import Curve, read_errors, read_parameters, read_points
-from ccsgd_jax._inference._curve_weights import (
-    Tangent,
-    inverse_variances,
-    scatter_variance,
-    tangent,
-)
+from ccsgd_jax._inference._curve_weights import Tangent, Variances, inverse_variances, tangent
 from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
 from ccsgd_jax._inference._laws import row_covariances
 from ccsgd_jax._inference._layout import flatten
+from ccsgd_jax._inference._loss_equations import LossEquations
 from ccsgd_jax._inference._naive import minimise
 from ccsgd_jax._inference._newton import Box
 from ccsgd_jax._inference._plots import Points
@@ -85,52 +80,36 @@ def curve_fit(
         start, layout, _ = flatten(start)
         rows = gather_rows(x, (), law)
         model = functools.partial(tangent, trace(curve, layout, start, rows, f), rows)
-        weights, covariances = inverse_variances(known), row_covariances(rows.tree[0][0], x)
+        variances = Variances(known, row_covariances(rows.tree[0][0], x), scatter)
+        weights = inverse_variances(known)
         theta = _least_squares(model, y, weights, start, box)
-        at = model(theta)
-        propagated = at.propagated(covariances)
-        squares, naive, objective = (y - at.values) ** 2 - propagated, None, None
+        objective = trace(curve.loss, layout, start, gather_rows(x, (y, weights), law), f)
+        weighting = variances.reweigh(model(theta), ~box.touches(theta), weights, y)
         for _ in range(_REWEIGHTINGS):
-            leverages = at.leverages(weights, ~box.touches(theta))
-            squares = (squares + propagated) / (1 - leverages) - propagated
-            spread = (
-                scatter_variance(squares, known, propagated, len(y) - len(theta))
-                if scatter is None
-                else scatter**2
-            )
-            updated = inverse_variances(known + spread + propagated)
-            if naive is not None and np.abs(np.log(updated / weights)).max() < _SETTLED:
+            weights = weighting.weights
+            rungs = ladder(objective, gather_rows(x, (y, weights), law), start)
+            naive = minimise(rungs[0].equations, theta, box, names)
+            root, theta = climb(rungs, naive, box), naive.theta
+            assert isinstance(root.equations, LossEquations)
+            squares = root.equations.losses(root.theta) / weights
+            at, free = model(root.theta), ~box.touches(root.theta)
+            weighting = variances.reweigh(at, free, weights, y, squares)
+            if np.abs(np.log(weighting.weights / weights)).max() < _SETTLED:
                 break
-            weights = updated
-            rows = gather_rows(x, (y, weights), law)
-            objective = objective or trace(curve.loss, layout, start, rows, f)
-            rungs = ladder(objective, rows, start)
-            naive = minimise(rungs[0].equations, naive.theta if naive else theta, box, names)
-            root = climb(rungs, naive, box)
-            theta, at = root.theta, model(root.theta)
-            propagated = at.propagated(covariances)
-            squares = root.equations.losses(theta) / weights  # type: ignore[attr-defined]
         # With few points, the plain sandwich is too small: residuals shrink by their leverage.
-        uncertainty = sandwich(
-            root,
-            codes,
-            inflation=None if codes is not None else 1 / (1 - leverages),
-            nuisance=lone_readings(root),
-        )
+        inflation = 1 / (1 - weighting.leverages) if codes is None else None
+        uncertainty = sandwich(root, codes, inflation=inflation, nuisance=lone_readings(root))
         seen = np.asarray(law.observed(x))  # type: ignore[arg-type]
-    points = None
-    if seen.ndim == 1:
-        points = Points(
-            seen, y, np.broadcast_to(np.sqrt(covariances[:, 0, 0]), len(y)), np.sqrt(known)
-        )
-    result = FitResult(
+    x_sd = np.broadcast_to(np.sqrt(variances.of_x[:, 0, 0]), len(y))
+    return FitResult(
         root,
         uncertainty,
         TreeModel(names, layout, curve.predict),
-        root.naive.theta,
+        naive.theta,
         estimator_name(root, "weighted least squares"),
+        scatter=weighting.scatter,
+        _points=Points(seen, y, x_sd, np.sqrt(known)) if seen.ndim == 1 else None,
     )
-    return dataclasses.replace(result, scatter=float(np.sqrt(spread)), _points=points)
 
 
 def _least_squares(

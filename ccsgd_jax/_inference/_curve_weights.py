@@ -51,7 +51,41 @@ def _tangent(objective: Objective, theta: jax.Array, chunk: Chunk) -> jax.Array:
     return jax.vmap(point)(law.observed(x))
 
 
-def scatter_variance(
+class Weighting(NamedTuple):
+    """New weights, the scatter SD in them, and the leverages under the old weights."""
+
+    weights: np.ndarray
+    scatter: float
+    leverages: np.ndarray
+
+
+class Variances(NamedTuple):
+    """The stated errors: y's variances, x's covariances, and the scatter SD if it is fixed."""
+
+    of_y: np.ndarray
+    of_x: np.ndarray
+    scatter: float | None
+
+    def reweigh(
+        self,
+        at: Tangent,
+        free: np.ndarray,
+        weights: np.ndarray,
+        y: np.ndarray,
+        squares: np.ndarray | None = None,
+    ) -> Weighting:
+        """`squares` are the corrected squared residuals, once there is a corrected fit."""
+        propagated, leverages = at.propagated(self.of_x), at.leverages(weights, free)
+        observed = (y - at.values) ** 2 if squares is None else squares + propagated
+        scatter = self.scatter
+        if scatter is None:
+            squares, dof = observed / (1 - leverages) - propagated, len(y) - len(free)
+            scatter = _scatter_variance(squares, self.of_y, propagated, dof) ** 0.5
+        total = self.of_y + scatter**2 + propagated
+        return Weighting(inverse_variances(total), float(scatter), leverages)
+
+
+def _scatter_variance(
     squares: np.ndarray, known: np.ndarray, propagated: np.ndarray, dof: int
 ) -> float:
     """The τ² ≥ 0 that solves Σ w² (squares − known − τ²) = 0, with w = 1 / (τ² + other variance).

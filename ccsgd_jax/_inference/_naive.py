@@ -15,10 +15,11 @@ _FLOOR = 1e-14
 
 
 class Minimum(NamedTuple):
-    """A strict local minimum, and a basis in which the Hessian there is the identity."""
+    """A strict local minimum, a basis that whitens its Hessian, and a typical SE in that basis."""
 
     theta: np.ndarray
     basis: np.ndarray
+    error: float
 
 
 def minimise(
@@ -47,7 +48,7 @@ def minimise(
         whitening = _whitening(before)
         change = whitening.T @ free.T @ here.jacobian @ free @ whitening - np.eye(len(before))
         if np.linalg.norm(change) < 0.05:
-            return Minimum(theta, basis)
+            return Minimum(theta, basis, standard_error(here.meat, equations.rows, theta, basis))
     direction = basis @ free @ directions[:, 0]
     weights = np.abs(direction) * np.linalg.norm(np.linalg.inv(basis), axis=0)
     culprits = [name for name, w in zip(names, weights, strict=True) if w >= 0.1 * weights.max()]

@@ -18,10 +18,10 @@ _CONTRACTION = 0.6
 _SMALLEST_STRIDE = 2.0**-9
 
 _NO_ROOT = (
-    "The corrected equations have no root: the estimate ceases to exist once {}% of the error "
-    "variance is corrected. Either the stated errors are too large (check that variances and SDs "
-    "are not confused), or there are too few rows for this much noise and this model. The error's "
-    "`.path` holds the estimates up to that point."
+    "The corrected equations have no root: the estimate runs away or vanishes once {}% of the "
+    "error variance is corrected. Either the stated errors are too large (check that variances "
+    "and SDs are not confused), or there are too few rows for this much noise and this model. "
+    "The error's `.path` holds the estimates up to that point."
 )
 _UNSOUND = (
     "The correction does not converge beyond {}% of the error variance: finer rules keep changing "
@@ -69,7 +69,7 @@ def follow(
         if len(shares) > 1:
             slope = (estimates[-1] - estimates[-2]) / (shares[-1] - shares[-2])
             guess = np.clip(guess + slope * (share - shares[-1]), box.lower, box.upper)
-        found = _correct(equations, guess, share, naive.basis, box)
+        found = _correct(equations, guess, share, naive, box)
         stride = share - shares[-1]
         if found is None:
             stride /= 2
@@ -85,10 +85,10 @@ def follow(
 
 
 def _correct(
-    equations: Equations, theta: np.ndarray, share: float, basis: np.ndarray, box: Box
+    equations: Equations, theta: np.ndarray, share: float, naive: Minimum, box: Box
 ) -> tuple[np.ndarray, Evaluation] | None:
     """Newton's method, abandoned as soon as it does not contract towards a stable root."""
-    previous = np.inf
+    previous, basis = np.inf, naive.basis
     while (here := equations.evaluate(theta, share, basis)).finite:
         try:
             step = newton_step(theta, here.score, here.jacobian, basis, box)
@@ -96,18 +96,30 @@ def _correct(
             return None
         # Past a fold, the nearest root is a saddle.
         jacobian = step.free.T @ here.jacobian @ step.free
-        if (np.linalg.eigvals(jacobian).real < 1e-12).any():
+        weakest = np.linalg.eigvals(jacobian).real.min(initial=np.inf)
+        if weakest < 1e-12:
             return None
         bread = np.linalg.solve(jacobian, step.free.T)
         error = standard_error(bread @ here.meat @ bread.T, equations.rows, theta, basis)
         stalled = step.length > _CONTRACTION * previous
         tolerance = NEGLIGIBLE if stalled or share < 1.0 else CONVERGED
         if step.length <= tolerance * error:
-            return step.theta, here
+            runaway = share == 1.0 and _runs_away(step.theta, error, weakest, naive)
+            return None if runaway else (step.theta, here)
         if stalled:
             return None
         theta, previous = step.theta, step.length
     return None
+
+
+def _runs_away(theta: np.ndarray, error: float, weakest: float, naive: Minimum) -> bool:
+    """Whether a root lies so near the end of its path that only chance lets it exist.
+
+    The equations are then nearly flat, the standard error has exploded, and it exceeds even the
+    correction that it comes with.
+    """
+    correction = np.sqrt(np.mean(np.linalg.solve(naive.basis, theta - naive.theta) ** 2))
+    return weakest < 0.1 and error > max(30 * naive.error, correction)
 
 
 def _path(shares: list[float], estimates: list[np.ndarray]) -> Path:

@@ -150,6 +150,17 @@ def test_no_root_reports_how_far_the_path_went(rng):
     )
 
 
+def test_a_root_that_exists_only_by_chance_is_no_estimate(rng):
+    w, y = noisy_line(rng)
+    with pytest.raises(ccsgd.FitError, match="runs away") as caught:
+        ccsgd.fit(line, [0, 0], w, (y,), omega=0.99 * w.var())
+    assert caught.value.share > 0.99
+    # With enough rows, the same share of noise is a hard problem that has an answer.
+    w, y = noisy_line(rng, 100_000)
+    result = ccsgd.fit(line, [0, 0], w, (y,), omega=0.99 * w.var())
+    assert_allclose(result.params, moments(w, y, 0.99 * w.var())[0])
+
+
 def test_the_log_loss_is_refused_near_its_poles_and_kept_far_from_them(rng, recovers):
     z = rng.normal(size=20_000)
     y = 1.0 * (rng.logistic(size=z.size) < 2 * z)
@@ -219,6 +230,16 @@ def test_replicates_with_unequal_variances_and_single_readings(rng, recovers):
     recovers(ccsgd.fit(loss, [0, 0], readings, (y,), omega=noise.Replicates(axis=1)), [0, 0.7])
     readings[1000:, 1:] = np.nan
     recovers(ccsgd.fit(loss, [0, 0], readings, (y,), omega=noise.Replicates(axis=1)), [0, 0.7])
+
+
+def test_rows_with_one_reading_bring_the_uncertainty_of_the_pooled_variance(rng):
+    z = rng.normal(size=3000)
+    readings, y = rng.normal(z[:, None], 0.5, (3000, 2)), rng.normal(z, 0.2)
+    readings[100:, 1] = np.nan
+    result = ccsgd.fit(line, [0, 0], readings, y, omega=noise.Replicates(axis=1))
+    data = {"y": y, "w1": readings[:, 0], "w2": readings[:, 1]}
+    table = ccsgd.glm("y ~ w", data, omega={"w": ["w1", "w2"]})
+    assert_allclose(result.std_errors, table.std_errors, rtol=0.1)
 
 
 def test_replicates_do_not_hide_a_pole(rng):

@@ -98,9 +98,9 @@ class Estimation:
             solved = self._closed_form(score, "conditional score")
             if _dispersion_fits(solved.root):
                 return solved
+            note = "The counts do not vary as Poisson counts, which biases the conditional score."
         except FitError:
-            pass
-        note = "The counts do not vary as Poisson counts do, which biases the conditional score."
+            note = "The conditional score has no root."
         try:
             return self._corrected()._replace(notes=(note,))
         except FitError as error:
