@@ -112,10 +112,34 @@ def scaling_cases() -> Iterator[Case]:
         yield f"{rows} rows, {inputs} inputs, {draws} draws", functions, step.arguments(model, rows)
 
 
-def depth_cases() -> Iterator[Case]:
-    for depth in (2, 10, 25, 50):
-        model = step.perceptron((32,) * (depth + 1) + (1,), jnp.tanh)
-        yield f"{depth} layers", step.gradients(model, draws=1), step.arguments(model, 64)
+def _training_steps(model: step.Model) -> dict[str, Callable[..., Any]]:
+    """One Adam step, plain and through the chain with its default rule."""
+    adam = optax.adam(1e-3)
+    chain = optax.chain(ccsgd.complex_correction(OMEGA, growth=_growth(model)), adam)
+
+    def step_of(opt: optax.GradientTransformationExtraArgs) -> Callable[..., Any]:
+        def run(params: Any, x: jax.Array, y: jax.Array, states: Any) -> Any:
+            given = None if opt is chain else jax.grad(model.loss)(params, x, y)
+            batch = {"loss_fn": model.loss, "inputs": x, "args": (y,)}
+            updates, state = opt.update(
+                given, states if opt is chain else states[1], params, **batch
+            )
+            return optax.apply_updates(params, updates), state
+
+        return run
+
+    return {"plain": step_of(adam), "chain": step_of(chain)}
+
+
+def compile_cases() -> Iterator[Case]:
+    names = ["linear 200", "poisson 200", "sin 8-32-1", "silu 32-128-128-1", "convolution 16x16x3"]
+    models = {name: step.MODELS[name] for name in names}
+    for depth in (10, 25, 50):
+        models[f"tanh, {depth} layers"] = step.perceptron((32,) * (depth + 1) + (1,), jnp.tanh)
+    for name, model in models.items():
+        params, x, y, _ = step.arguments(model, 64)
+        states = ccsgd.complex_correction(OMEGA).init(params), optax.adam(1e-3).init(params)
+        yield name, _training_steps(model), (params, x, y, states)
 
 
 PARTS = {
@@ -123,7 +147,7 @@ PARTS = {
     "laws": law_cases,
     "rules": rule_cases,
     "scaling": scaling_cases,
-    "depth": depth_cases,
+    "compile": compile_cases,
 }
 
 

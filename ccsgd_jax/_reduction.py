@@ -44,6 +44,10 @@ def reduce_noise(
     k, slopes = sum(widths), []
     for one in jnp.eye(k, dtype=dtype) if k > 1 else [1.0]:
         slopes.append(to_blocks(*to_inputs(as_forms(jnp.full((rows, k), one, dtype))))[0])
+    if k == 1:  # Flat arrays: XLA's CPU reductions are slow over a last axis of length 1.
+        variance = sum(jnp.sum(block * block, 1) for block in slopes[0])
+        sd = jnp.sqrt(variance + _FLOOR[dtype.name] ** 2)
+        return observed, lambda variables: as_forms((sd * variables[:, 0])[:, None])
     factor = _square_root(slopes)
     return observed, lambda variables: as_forms(jnp.sum(factor * variables[:, None, :], -1))
 
@@ -52,9 +56,6 @@ def _square_root(slopes: list[list[jax.Array]]) -> jax.Array:
     """A (rows, k, k) factor L with L Lᵀ = J Jᵀ, given each row of J by block."""
     k, dtype = len(slopes), slopes[0][0].dtype
     floor = _FLOOR[dtype.name]
-    if k == 1:
-        variance = sum(jnp.sum(block * block, 1) for block in slopes[0])
-        return jnp.sqrt(variance + floor**2)[:, None, None]
     rest = jnp.stack([jnp.concatenate(blocks, 1) for blocks in slopes], 1)
     floors = jnp.zeros_like(rest[..., :1]) + floor * jnp.eye(k, dtype=dtype)
     rest, columns = jnp.concatenate([rest, floors], 2), []

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ccsgd_jax._arrays import as_arrays, as_parameters, is_array, is_float
 from ccsgd_jax._problem import Problem
-from ccsgd_jax._rows import Skeleton, count_rows, mark_rows, mesh_of_rows
+from ccsgd_jax._rows import Skeleton, count_rows, mark_rows
 from ccsgd_jax._tracing import checked_loss
 from ccsgd_jax.noise import Law
 from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
@@ -152,7 +152,7 @@ def make_task(
     """The task, the trainable part of `params` (None elsewhere), and the constants."""
     params = jax.tree.map(_on_host, as_parameters(params))
     model, _, fixed = Skeleton.split(params, [is_float(x) for x in jax.tree.leaves(params)])
-    task = Task(loss_fn, model, table.skeleton, mesh_of_rows(mesh))
+    task = Task(loss_fn, model, table.skeleton, mesh)
     weights = task.place(jax.tree.map(lambda x: x if is_float(x) else None, params))
     constants = task.place(Constants(fixed, table.shared))
     try:

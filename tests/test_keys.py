@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 from ccsgd_jax._keys import as_key, from_words
+from ccsgd_jax.noise._gaussian import NORMAL
 
 KEYS, WORDS = 2048, 256
 NUMBERS = jnp.arange(KEYS, dtype=jnp.uint32)
@@ -41,7 +42,7 @@ def test_bytes_of_neighbours_are_independent_and_uniform(family):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_normal_draws(dtype, x64):
-    draws = np.asarray(jax.random.normal(as_key(0), (2**18,), dtype), float)
+    draws = np.asarray(NORMAL.sample_partner(as_key(0), (2**18,), dtype), float)
     assert stats.kstest(draws, "norm").pvalue > 1e-3
     assert abs(np.exp(draws).mean() - np.exp(0.5)) < 4 * np.exp(draws).std() / 2**9
 

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import wofz
 
+from ccsgd_jax._trigonometry import sincos, tan_ratio
+
 from ._traits import Kind
-from ._trigonometry import sincos, tan_ratio
 
 Complex = tuple[jax.Array, jax.Array]
 ValueAndSlope = tuple[Complex, Complex]

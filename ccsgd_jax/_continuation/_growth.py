@@ -78,7 +78,9 @@ class GrowthControl:
 
 
 def _mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Taken as a product: on a CPU, XLA stores every operand of a large fused reduction."""
+    if x.ndim <= 2:
+        return jnp.mean(x * x, axes, keepdims=True)
+    # On images, XLA's fused CPU reduction stores every operand; a product does not.
     shape = [x.shape[axis] for axis in axes]
     weights = jnp.full(shape, 1 / math.prod(shape), x.dtype)
     own = tuple(range(len(axes)))

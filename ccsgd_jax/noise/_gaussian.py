@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from ccsgd_jax._trigonometry import tan_ratio
 from ccsgd_jax.noise._base import Component, Law, Term
 from ccsgd_jax.noise._covariance import factor_covariance
 from ccsgd_jax.noise._entire import EntireUnit, even_moments
+from ccsgd_jax.noise._fourier import open_uniform
 from ccsgd_jax.noise._scales import (
     Array,
     Independent,
@@ -34,7 +36,12 @@ class _Normal(EntireUnit):
         return np.exp(s**2 / 2)
 
     def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        return jax.random.normal(key, shape, dtype)
+        # Box-Muller compiles to one kernel; jax.random.normal takes three, and repeats its bits.
+        radial, angular = (
+            open_uniform(k, shape, dtype) for k in (key, jax.random.fold_in(key, 2**31))
+        )
+        p, q = tan_ratio((angular - 0.5) * (math.pi / 2), near_zero=True)
+        return jnp.sqrt(-8 * jnp.log(radial)) * p * q / (p * p + q * q)
 
     sample_partner = sample
 

@@ -40,7 +40,9 @@ class MonteCarlo(Rule):
                 own = key if alone else jax.random.fold_in(key, number)
                 if unit.why_no_partner is None:
                     real.append(None)
-                    imaginary.append(unit.sample_partner(own, shape, space.dtype))
+                    # Drawn flat, since a short last axis keeps XLA from vectorising.
+                    draws = unit.sample_partner(own, (math.prod(shape),), space.dtype)
+                    imaginary.append(draws.reshape(shape))
                 else:
                     x, y = _formal_draw(unit, int(space.degree), own, shape, space.dtype)
                     real.append(x)

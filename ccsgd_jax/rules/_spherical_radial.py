@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ccsgd_jax._arguments import require_count
+from ccsgd_jax.noise._gaussian import NORMAL
 from ccsgd_jax.rules._base import Node, Nodes, Rule, Space
 from ccsgd_jax.rules._monte_carlo import MonteCarlo
 
@@ -70,7 +71,7 @@ class SphericalRadial(Rule):
         # One draw serves everything, since each generator costs compile time.
         per_row = d + 2 if self.degree == 3 else 2 * d + 7
         count = rows * per_row + (d * d if d > 1 else 0)
-        draws = jax.random.normal(key, (self.repeats, count), space.dtype)
+        draws = NORMAL.sample_partner(key, (self.repeats, count), space.dtype)
         normal = draws[:, : rows * per_row].reshape(self.repeats, rows, per_row)
         radii, weights = _radial(normal, d, self.degree)
         weights /= self.repeats
