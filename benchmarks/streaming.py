@@ -133,8 +133,9 @@ def timing(quick):
         "plug_in": plug_in(0.1, 1, 1000, loss_fn=loss_fn),
         "random_scaling": random_scaling(0.1, 0.01, 1000, loss_fn=loss_fn),
     }
-    result, updates = {}, 200
+    result = {}
     for size in (4,) if quick else (10, 100, 1000):
+        updates = 20_000 // size
         w = jax.random.normal(jax.random.key(0), (updates, 64, size))
         batches, start = problems.Rows(None, w, w[..., 0]), jnp.zeros(size)
         calls = {

@@ -17,6 +17,8 @@ from ccsgd_jax._transform import complex_correction
 from ccsgd_jax.schedules import inverse_time
 
 MAX_PLUG_IN_SIZE = 2000
+# Each column of the Hessian needs as much memory as a gradient of the whole batch.
+_COLUMNS_AT_ONCE = 16
 
 
 class Settings(NamedTuple):
@@ -62,7 +64,7 @@ def plug_in(
 
     It estimates the Hessian H and the covariance S of the corrected gradient as it goes. S is that
     of the gradients actually used, so it holds sampling, measurement and simulation noise. With d
-    parameters it keeps O(d²) numbers and a step costs about d gradients; d is at most 2,000.
+    parameters it keeps O(d²) numbers and a step takes a Hessian; d is at most 2,000.
 
     Args:
         omega: the noise, as for `complex_correction`.
@@ -107,9 +109,11 @@ def plug_in(
             result = correction.update(updates, state.correction, unravel(flat), **batch)
             return ravel_pytree(result[0])[0], result
 
-        hessian, (gradient, corrected) = jax.jacfwd(flat_gradient, has_aux=True)(flat)
+        g, along, (gradient, corrected) = jax.linearize(flat_gradient, flat, has_aux=True)
+        axes = jnp.eye(flat.size, dtype=flat.dtype)
+        hessian = jax.lax.map(along, axes, batch_size=min(flat.size, _COLUMNS_AT_ONCE)).T
         step, last, average, terms = _descend(gradient, params, state.average, state.settings)
-        g, centre = ravel_pytree(gradient)[0], ravel_pytree(state.average.average.value)[0]
+        centre = ravel_pytree(state.average.average.value)[0]
         nonlinear = flat_gradient(centre)[0] - g - hessian @ (centre - flat)
         share = newest_share(terms, state.settings.power)
         moments = move_towards(state.moments, (hessian, jnp.outer(g, g), nonlinear), share)
