@@ -66,8 +66,6 @@ class Yardstick:
         self, task: Task, weights: Any, batch: Arrays, constants: Constants, key: jax.Array
     ) -> jax.Array:
         loss = functools.partial(task.plain_loss, weights, batch, constants)
-        if not task.is_noisy:
-            return loss()
 
         def unbiased(key: jax.Array) -> jax.Array:
             problem = task.problem(weights, batch, constants)
@@ -86,7 +84,7 @@ class Yardstick:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _terms(
     task: Task,
-    yardstick: Yardstick,
+    yardstick: Yardstick | None,
     weights: Any,
     groups: Arrays,
     constants: Constants,
@@ -94,8 +92,13 @@ def _terms(
     number: int,
 ) -> jax.Array:
     keys = jax.random.split(jax.random.fold_in(as_key(key), number), len(groups[0]))
-    terms = jax.vmap(lambda batch, key: yardstick(task, weights, batch, constants, key))
-    return replicate(terms(groups, keys), task.mesh)
+
+    def term(batch: Arrays, key: jax.Array) -> jax.Array:
+        if yardstick and task.is_noisy:
+            return yardstick(task, weights, batch, constants, key)
+        return task.plain_loss(weights, batch, constants)
+
+    return replicate(jax.vmap(term)(groups, keys), task.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -130,8 +133,8 @@ class Scorer:
         rows = np.arange(math.ceil(self.count / width) * width * group) % table.size
         self.chunks = [task.place(table.take(part), 0) for part in rows.reshape(-1, width, group)]
 
-    def terms(self, yardstick: Yardstick, weights: Any) -> np.ndarray:
-        """One independent estimate of the risk for each group of rows."""
+    def terms(self, yardstick: Yardstick | None, weights: Any) -> np.ndarray:
+        """One independent estimate of the risk for each group of rows; for None, the plain loss."""
         parts = [
             _terms(self.task, yardstick, weights, chunk, self.constants, self.key, number)
             for number, chunk in enumerate(self.chunks)

@@ -40,8 +40,9 @@ def _gather(leaf: jax.Array, rows: np.ndarray) -> Any:
     if not isinstance(leaf.sharding, NamedSharding):
         return leaf[rows]
     whole = NamedSharding(leaf.sharding.mesh, PartitionSpec())
-    taken = leaf.at[rows].get(out_sharding=whole if whole.mesh.explicit_axes else None)
-    return _on_host(jax.device_put(taken, whole))
+    with jax.set_mesh(whole.mesh):  # type: ignore[arg-type]
+        taken = leaf.at[rows].get(out_sharding=whole if whole.mesh.explicit_axes else None)
+        return _on_host(jax.device_put(taken, whole))
 
 
 def _on_host(leaf: Any) -> Any:
@@ -143,7 +144,15 @@ class Task:
         if self.mesh is None:
             return jax.device_put(tree)
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "rows")
-        return jax.device_put(tree, NamedSharding(self.mesh, spec))
+        sharding = NamedSharding(self.mesh, spec)
+
+        def put(x: Any) -> jax.Array:
+            if isinstance(x, jax.Array):
+                return jax.device_put(x, sharding)
+            # device_put would compare the whole array between processes.
+            return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+        return jax.tree.map(put, tree)
 
 
 def make_task(

@@ -1,5 +1,6 @@
 """`train`: its arguments, their checks and its result."""
 
+import contextlib
 import numbers
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,12 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
 from ccsgd_jax._arguments import require_count, require_probability
 from ccsgd_jax._corrected import check_options
 from ccsgd_jax._keys import as_key
+from ccsgd_jax._rows import mesh_of_rows
 from ccsgd_jax._task import Constants, Task, make_task, read_table
 from ccsgd_jax._train._feeds import Feed, Finite, Stream
 from ccsgd_jax._train._result import TrainResult
@@ -111,19 +113,20 @@ def train(
             f"Batches of {feed.batch_size} rows cannot be split over {devices} devices. Make "
             "batch_size a multiple of the mesh's size."
         )
-    task, start, constants = make_task(loss_fn, params, feed.sample, feed.batch, mesh)
-    _check_optimizer(optimizer, start)
-    _check_missing(task, start, constants, feed)
-    progress = progress and jax.process_index() == 0
-    trainer = Trainer(Stepper(task, optimizer, rule), start, constants, feed, random, progress)
-    search = Search(trainer, start, feed.batch_size / epochs)
-    result = _report(search, trainer)
+    progress, rows_mesh = progress and jax.process_index() == 0, mesh_of_rows(mesh)
+    with jax.set_mesh(rows_mesh) if mesh else contextlib.nullcontext():
+        task, start, constants = make_task(loss_fn, params, feed.sample, feed.batch, rows_mesh)
+        _check_optimizer(optimizer, start)
+        _check_missing(task, start, constants, feed)
+        trainer = Trainer(Stepper(task, optimizer, rule), start, constants, feed, random, progress)
+        search = Search(trainer, start, epochs)
+    result = _report(search, trainer, mesh)
     if progress:
         tqdm.write(str(result))
     return result
 
 
-def _report(search: Search, trainer: Trainer) -> TrainResult:
+def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
     chosen, naive, exact = search.chosen, search.naive, trainer.yardstick.exact
     if np.isnan(chosen.risk.value):
         raise ValueError(
@@ -144,15 +147,27 @@ def _report(search: Search, trainer: Trainer) -> TrainResult:
             RuntimeWarning,
             stacklevel=3,
         )
+    if chosen.floor - chosen.risk.value > 4 * chosen.risk.standard_error and exact:
+        warnings.warn(
+            f"The loss is never negative, but its clean risk is estimated at {chosen.risk}. omega "
+            "is probably larger than the true error, and the correction then overshoots.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+    def as_params(weights: Any) -> Any:
+        whole = mesh and NamedSharding(mesh, PartitionSpec())
+        return trainer.task.params(*jax.device_put((weights, trainer.constants), whole))
+
     growth, share = chosen.candidate
     return TrainResult(
-        params=trainer.task.params(chosen.weights, trainer.constants),
+        params=as_params(chosen.weights),
         chosen=chosen.candidate.name,
         growth=None if growth is None or growth.is_open else growth,
         share=0.0 if growth is None else share,
         step=chosen.step,
         risk=chosen.risk._replace(exact=exact),
-        naive_params=trainer.task.params(naive.weights, trainer.constants),
+        naive_params=as_params(naive.weights),
         naive_risk=naive.risk._replace(exact=exact),
         history=trainer.history,
     )

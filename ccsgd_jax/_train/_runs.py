@@ -13,13 +13,13 @@ from tqdm.auto import tqdm
 from ccsgd_jax._continuation import GrowthControl, Kind
 from ccsgd_jax._corrected import estimate
 from ccsgd_jax._keys import as_key
-from ccsgd_jax._risk import Scorer, Yardstick, group_size
+from ccsgd_jax._risk import Risk, Scorer, Yardstick, group_size
 from ccsgd_jax._rows import replicate
 from ccsgd_jax._tails import frequency_load
 from ccsgd_jax._task import Arrays, Constants, Task
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._result import Record
-from ccsgd_jax._train._selection import Candidate, Checkpoint
+from ccsgd_jax._train._selection import EXACT, Candidate, Checkpoint
 from ccsgd_jax._train._steps import State, Stepper
 
 _PATIENCE = 3
@@ -146,12 +146,15 @@ class Trainer:
             self._scorer = Scorer(
                 self.task, self.constants, self.feed.held_out, group, self._new_key()
             )
-        return Checkpoint(candidate, step, weights, self._scorer.terms(self.yardstick, weights))
+        terms = self._scorer.terms(self.yardstick, weights)
+        # Losses have no declared lower bound, but most are never negative.
+        too_low = Risk.of(terms).value < 0 <= self._scorer.terms(None, weights).min()
+        return Checkpoint(candidate, step, weights, terms, 0 if too_low else -math.inf)
 
     def _check(self, run: Run, step: int) -> Checkpoint:
         checkpoint = self.score(run.candidate, step, run.state.average.average.value)
         self.history.append(Record(run.candidate.name, step, *checkpoint.risk[:2]))
-        if run.candidate.name == "exact" and self.too_fast(checkpoint.weights):
+        if run.candidate == EXACT and self.too_fast(checkpoint.weights):
             run.setbacks = _PATIENCE
         else:
             run.consider(checkpoint)

@@ -11,13 +11,14 @@ import jax
 
 from ccsgd_jax._continuation import GrowthControl, Kind
 from ccsgd_jax._train._runs import Run, Trainer
-from ccsgd_jax._train._selection import Candidate, Checkpoint
+from ccsgd_jax._train._selection import DEFAULT, EXACT, NAIVE, Candidate
 
-NAIVE, EXACT, DEFAULT = Candidate(), Candidate(GrowthControl.open()), Candidate(GrowthControl())
 # With most units over them, these caps act as a group lasso on each unit's sensitivity.
 _TIGHT = [Candidate(GrowthControl(cap=0.03, strength=strength)) for strength in (0.03, 0.1)]
 # With at most this many rows for each parameter, the data are scarce.
 _SCARCE = 25
+# A model whose losses vary this many times as much as the naive fit's has run away.
+_WILD = 100
 
 
 def _cautious(scarcity: float) -> Candidate:
@@ -31,46 +32,41 @@ def _cautious(scarcity: float) -> Candidate:
 
 
 class Search:
-    """Runs the candidates.
+    """Runs the candidates. A `benefit` is one of the doubt, as in `Checkpoint.beats`.
 
     Attributes:
         naive: the best model of plain gradients.
         chosen: the best model of all.
     """
 
-    def __init__(self, trainer: Trainer, start: Any, rows_per_step: float) -> None:
+    def __init__(self, trainer: Trainer, start: Any, epochs: int) -> None:
         self.trainer, kind = trainer, trainer.kind
+        exact = [EXACT] if kind is not None and trainer.yardstick.exact else []
         controllable = kind is not None and kind > Kind.POLYNOMIAL
-        exact = kind is not None and trainer.yardstick.exact
-        together = [NAIVE]
-        if not trainer.feed.repeatable:
-            together += [EXACT] * exact + [DEFAULT, _cautious(1)] * controllable
-        naive, *others = trainer.run(together, start)
-        self.chosen = trainer.score(NAIVE, 0, start)
-        if (found := naive.best if kind is None else naive.pick) and found.beats(self.chosen, 1):
-            self.chosen = found
-        self.naive = self.chosen
-        if others:
-            for run in others:
-                doubt = self.chosen is self.naive
-                self._weigh(run, 1 if doubt else -1)
-            return
-        went_astray = True
-        if exact:
-            went_astray = self._try(EXACT, 1).setbacks > 0 or self.chosen is self.naive
+        others = [] if trainer.feed.repeatable else exact + [DEFAULT, _cautious(1)] * controllable
+        naive, *runs = trainer.run([NAIVE, *others], start)
+        untrained = trainer.score(NAIVE, 0, start)
+        self.naive = naive.best if naive.best and not untrained.beats(naive.best, 0) else untrained
+        self.chosen = self.naive
+        rows = trainer.steps * trainer.feed.batch_size / epochs
         size = sum(leaf.size for leaf in jax.tree.leaves(start))
-        scarcity = min(1, math.sqrt(_SCARCE * size / (trainer.steps * rows_per_step)))
-        if controllable and (went_astray or scarcity == 1):
-            self._try_controls(scarcity, 1 if went_astray else -1)
+        self.scarcity = min(1, math.sqrt(_SCARCE * size / rows))
+        for run in runs:
+            self._weigh(run, 1 if self.chosen is self.naive else -1)
+        if not trainer.feed.repeatable:
+            return
+        settled = bool(exact) and not self._try(EXACT, 1).setbacks and self.chosen is not self.naive
+        if controllable and (self.scarcity == 1 or not settled):
+            self._try_controls(-1 if settled else 1)
 
-    def _try_controls(self, scarcity: float, benefit: float) -> None:
-        run = self._try(_cautious(scarcity), benefit)
-        if scarcity < 1 and self.chosen is run.pick and not run.setbacks:
-            self._try(DEFAULT, 1 if scarcity < 0.6 else 0)
+    def _try_controls(self, benefit: float) -> None:
+        run = self._try(_cautious(self.scarcity), benefit)
+        overfits = run.setbacks > 0 or self.chosen is not run.pick
+        if self.scarcity < 1 and not overfits:
+            self._try(DEFAULT, 1 - self.scarcity)
             return
         for candidate in _TIGHT:
-            run = self._try(candidate, min(benefit, 1 if run.setbacks else 0))
-            if self.chosen is not run.pick:
+            if self._try(candidate, -1).pick is not self.chosen and not overfits:
                 break
 
     def _try(self, candidate: Candidate, benefit: float) -> Run:
@@ -79,6 +75,10 @@ class Search:
         return run
 
     def _weigh(self, run: Run, benefit: float) -> None:
-        pick: Checkpoint | None = run.pick
-        if pick and pick.beats(self.chosen, benefit) and pick.beats(self.naive, 1):
-            self.chosen = pick
+        if run.pick is None or not run.pick.beats(self.chosen, benefit):
+            return
+        # An exact correction that converged is trusted. On scarce data, others must show their use.
+        trust = 1 if run.candidate is EXACT and not run.setbacks else 1 - 2 * self.scarcity
+        wild = run.pick.risk.standard_error > _WILD * self.naive.risk.standard_error > 0
+        if run.pick.beats(self.naive, trust) and not wild:
+            self.chosen = run.pick

@@ -32,14 +32,23 @@ class Candidate(NamedTuple):
         return name if self.share == 1 else f"{name}, share {self.share:.2f}"
 
 
+NAIVE, EXACT, DEFAULT = Candidate(), Candidate(GrowthControl.open()), Candidate(GrowthControl())
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """A model, with an independent estimate of its risk from each group of held-out rows."""
+    """A model and its score.
+
+    Attributes:
+        terms: an independent estimate of its risk from each group of held-out rows.
+        floor: the least that its risk can be. An estimate below it earns nothing.
+    """
 
     candidate: Candidate
     step: int
     weights: Any
     terms: np.ndarray
+    floor: float = -math.inf
 
     @functools.cached_property
     def risk(self) -> Risk:
@@ -53,7 +62,8 @@ class Checkpoint:
         """
         if math.isnan(self.risk.value) or math.isnan(other.risk.value):
             return not math.isnan(self.risk.value)
-        gap, error, _ = Risk.of(self.terms - other.terms)
+        gap = max(self.risk.value, self.floor) - max(other.risk.value, other.floor)
+        error = Risk.of(self.terms - other.terms).standard_error
         if math.isinf(usual := other.risk.standard_error):
             return gap <= 0
         # Nearly equal models differ by nearly nothing, however significantly.

@@ -1,0 +1,103 @@
+"""Runs grid C: `python -m benchmarks.networks [--quick]`.
+
+Results are saved after each cell. `--resume` keeps them, and `--resume --redo train chain` keeps
+only the baselines'.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from benchmarks import networks_grid as grid
+from benchmarks.networks_grid import Cell
+
+METHODS = {"train": grid.run_train, "chain": grid.run_chain, "baselines": grid.run_baselines}
+QUICK = [Cell("B", "tanh", 1, 4, 0.4, 20_000, 1)]
+
+
+def _name(cell: Cell) -> str:
+    return " ".join(map(str, cell))
+
+
+def _geometric_mean(values) -> float:
+    return float(np.exp(np.mean(np.log(values))))
+
+
+def errors(runs: dict, index: int = 0) -> dict[str, np.ndarray]:
+    """One cell's error for each seed, by method. The best SIMEX is picked after the fact."""
+    flat = [{k: v for part in run.values() for k, v in part.items()} for run in runs.values()]
+    found = {
+        name: np.array([run[name][index] for run in flat])
+        for name, value in flat[0].items()
+        if isinstance(value, list)
+    }
+    for suffix in ("", ", longer"):
+        variants = [
+            v
+            for k, v in found.items()
+            if "SIMEX, stopped" in k and k.endswith(("apart" + suffix, "together" + suffix))
+        ]
+        found["SIMEX" + suffix] = min(variants, key=np.mean)
+    return found
+
+
+def report(results: dict, cells: list[Cell]) -> None:
+    columns = ["naive", "SIMEX", "train", "naive, longer", "SIMEX, longer", "naive chain", "chain"]
+    table = {cell: errors(results[_name(cell)]) for cell in cells}
+    print("| data | units | layers | inputs | SD | rows |", " | ".join(columns), "|")
+    for cell, row in table.items():
+        means = [f"{row[name].mean():.3g}" if name in row else "" for name in columns]
+        print("|", " | ".join([*map(str, cell[:-1]), *means]), "|")
+    for cell in filter(lambda cell: cell.data != "B", cells):
+        rates = errors(results[_name(cell)], 1)
+        print(
+            "error rate,", _name(cell), {name: f"{rates[name].mean():.3f}" for name in columns[:3]}
+        )
+    synthetic = [cell for cell in cells if cell.data == "B"]
+    groups = {"all": synthetic}
+    for field in ("activation", "depth", "inputs", "noise_sd", "rows"):
+        for cell in synthetic:
+            groups.setdefault(f"{field} {getattr(cell, field)}", []).append(cell)
+    pairs = [("train", name) for name in columns if "chain" not in name and name != "train"]
+    for ours, theirs in [*pairs, ("chain", "naive chain")]:
+        ratios = {c: r[ours].mean() / r[theirs].mean() for c, r in table.items() if ours in r}
+        worst = max(ratios, key=ratios.get)
+        print(f"\n{ours} / {theirs}: worst {ratios[worst]:.2f} at {_name(worst)}; geometric means:")
+        for group, members in groups.items():
+            if known := [ratios[cell] for cell in members if cell in ratios]:
+                print(f"  {group}: {_geometric_mean(known):.3f}", end="")
+        single = max(np.max(r[ours] / r[theirs]) for r in table.values() if ours in r)
+        print(f"\n  worst single run: {single:.2f}")
+
+
+def main(argv: list[str] | None = None) -> dict:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one small cell")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--redo", nargs="+", default=[], choices=METHODS)
+    parser.add_argument("--output", type=Path, help="the JSON file of results")
+    options = parser.parse_args(argv)
+    cells, seeds = (QUICK, [0]) if options.quick else (grid.SYNTHETIC + grid.REAL, options.seeds)
+    default = Path(__file__).parent / "results" / f"networks{'_quick' * options.quick}.json"
+    path = options.output or default
+    results = json.loads(path.read_text()) if options.resume else {}
+    for cell in tqdm(cells):
+        for seed in seeds:
+            run = results.setdefault(_name(cell), {}).setdefault(str(seed), {})
+            data = grid.make_data(cell, seed)
+            for name, method in METHODS.items():
+                if (name not in run or name in options.redo) and (
+                    name != "chain" or cell.epochs == 1
+                ):
+                    run[name] = method(cell, data, seed)
+        path.write_text(json.dumps(results))
+    report(results, cells)
+    return results
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ccsgd_jax as ccsgd
+from benchmarks import problems
+from ccsgd_jax import noise
+from ccsgd_jax._risk import Risk
+from ccsgd_jax._task import read_table
+from ccsgd_jax._train._feeds import Finite, Stream
+from ccsgd_jax._train._selection import Candidate, Checkpoint
+
+ROWS = 20_000
+Z, U, E = np.random.default_rng(0).normal(size=(3, ROWS))
+W, Y = Z + U / 2, 2 * Z
+SGD = optax.sgd(0.02)
+# The standard error of the corrected slope is about 0.01, and the naive one is 1.6.
+TWO = pytest.approx(2, abs=0.04)
+
+
+def squares(slope, x, y):
+    return (slope * x - y) ** 2
+
+
+def train(loss_fn=squares, params=0.0, inputs=W, args=(Y,), **options):
+    defaults = {"omega": 0.25, "optimizer": SGD, "epochs": 2, "progress": False}
+    return ccsgd.train(loss_fn, params, inputs, args, **defaults | options)
+
+
+def batches(size=100):
+    return ((W[i : i + size], Y[i : i + size]) for i in range(0, ROWS, size))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"replace": True},
+        {"inputs": pd.Series(W), "args": [list(Y)], "key": jax.random.key(1)},
+        {"inputs": W[500:], "args": (Y[500:],), "validation": (W[:500], Y[:500])},
+        {"inputs": batches, "args": (), "batch_size": 64},
+        {"inputs": batches(77), "args": (), "epochs": 1, "batch_size": 64},
+    ],
+    ids=["shuffled", "replace", "pandas", "validation", "loader", "iterator"],
+)
+def test_the_clean_slope_is_recovered(options):
+    result = train(**options)
+    assert (result.chosen, result.growth, result.params) == ("exact", None, TWO)
+    assert result.naive_params == pytest.approx(1.6, abs=0.04)
+    assert result.risk.exact
+    assert abs(result.risk.value) < 3 * result.risk.standard_error
+
+
+def test_noise_that_differs_by_row_stays_with_its_rows():
+    sd, weight = np.tile([0.0, 0.7], ROWS // 2), np.tile([0.1, 1.0], ROWS // 2)
+    weighted = lambda slope, x, y, weight: jnp.mean(weight * squares(slope, x["a"], y))
+    result = train(weighted, 0.0, {"a": Z + sd * U}, (Y, weight), omega=noise.Gaussian(std=sd))
+    assert result.params == pytest.approx(2, abs=0.08)
+
+
+def test_replicates_may_be_missing():
+    readings = Z[:, None] + 0.5 * np.stack([U, E], 1)
+    readings[::3, 1] = np.nan
+    assert train(inputs=readings, omega=noise.Replicates()).params == TWO
+
+
+def test_an_exact_model_is_not_capped():
+
+    loss_fn = lambda p, x, y: (p[0] * jnp.sin(p[1] * x) - y) ** 2
+    result = train(loss_fn, jnp.array([1.0, 1.5]), Z + 0.4 * U, (np.sin(2 * Z),), omega=0.16)
+    assert result.chosen == "exact"
+    np.testing.assert_allclose(result.params, [1, 2], atol=0.05)
+    assert result.naive_params[0] < 0.8
+
+
+def test_a_loss_that_oscillates_too_fast_gets_control():
+    w = Z + np.random.default_rng(1).uniform(-1, 1, ROWS)
+    loss_fn = lambda a, x, y: (a * jnp.cos(x) - y) ** 2
+    result = train(loss_fn, 0.0, w, (np.cos(Z),), omega=noise.Uniform(1.0))
+    assert result.growth is not None
+    assert abs(result.params - 1) < abs(result.naive_params - 1) / 3
+
+
+def test_a_corrected_loss_without_a_minimum_does_not_run_away():
+    with pytest.warns(RuntimeWarning, match="larger than the true error"):
+        result = train(omega=2.0)  # Var W is 1.25.
+    assert abs(result.params) < 4
+
+
+def test_a_network_gets_control_and_beats_the_naive_fit(capsys):
+    model = eqx.nn.MLP(4, "scalar", 24, 1, jax.nn.silu, key=jax.random.key(0))
+    _, w, y = problems.b_rows(jax.random.key(1), 10_000, noise_sd=0.6)
+    loss_fn = lambda model, x, y: optax.l2_loss(jax.vmap(model)(x), y).mean()
+    options = {"optimizer": optax.adam(2e-2), "epochs": 8, "progress": True}
+    result = train(loss_fn, model, w, (y,), omega=0.36, **options)
+    z = problems.b_rows(jax.random.key(2), 2000).clean
+    ours, naive = (
+        loss_fn(m, z, problems.b_function(z)) for m in (result.params, result.naive_params)
+    )
+    assert ours < 0.6 * naive
+    assert not result.risk.exact
+    printed = capsys.readouterr()
+    assert f"Chose growth control ({result.chosen})" in printed.out
+    assert "naive: 100%" in printed.err
+    table = pd.DataFrame(result.history)
+    assert len(result.plot().lines) == table.candidate.nunique() + 1
+
+
+def test_without_noise_any_loss_is_trained_and_stopped_early():
+    tokens = np.arange(400) // 2  # Each is seen twice, so its own parameter overfits.
+    loss_fn = lambda p, x, y: jnp.abs(jax.nn.relu(p["all"]) + p["each"][x] - y)
+    start = {"all": 0.1, "each": jnp.zeros(200)}
+    options = {"omega": 0, "optimizer": optax.sgd(0.1), "epochs": 400, "validation": 0.3}
+    result = train(loss_fn, start, tokens, (3 + E[:400],), **options)
+    assert result.chosen == "naive"
+    assert result.params["all"] == pytest.approx(3, abs=0.25)
+    assert result.step < result.history[-1].step
+
+
+def test_convolutions_and_rows_that_interact_are_trained():
+    def loss_fn(slope, x, y):
+        x = jax.lax.conv(x[:, None, None], slope.reshape(1, 1, 1), (1,), "VALID")[:, 0, 0]
+        return jnp.var(x - y)
+
+    assert train(loss_fn, epochs=1).params == TWO
+
+
+def test_a_compiled_loop_is_not_reused_when_a_closed_over_value_changes():
+    scale = np.ones(1)
+    loss_fn = lambda slope, x, y: squares(slope, x, scale * y)
+    first = train(loss_fn, omega=0).params
+    scale = -scale
+    assert train(loss_fn, omega=0).params == pytest.approx(-first)
+
+
+def test_a_diverging_optimiser_returns_the_start_with_a_warning():
+    with pytest.warns(RuntimeWarning, match="learning rate"):
+        assert train(params=1.0, optimizer=optax.sgd(50.0)).params == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss_fn": lambda a, x, y: jax.nn.relu(a * x)}, "relu"),
+        ({"epochs": 0}, "epochs"),
+        ({"batch_size": 1.5}, "batch_size"),
+        ({"validation": 1.0}, "validation"),
+        ({"validation": (W[:9],)}, "like the training data"),
+        ({"params": 0}, "floating-point"),
+        ({"args": Y}, r"args=\(y,\)"),
+        ({"args": (Y[1:],)}, "20000 rows"),
+        ({"args": (np.where(np.arange(ROWS) == 7, np.nan, Y),)}, "row 7"),
+        ({"inputs": W[:2], "args": (Y[:2],)}, "too few"),
+        ({"omega": None}, "omega"),
+        ({"optimizer": optax.chain(ccsgd.complex_correction(1.0), SGD)}, "Leave complex_corr"),
+        ({"inputs": batches(), "args": ()}, "read once"),
+        ({"inputs": iter([]), "epochs": 1}, "no rows"),
+        ({"inputs": batches, "args": (), "replace": True}, "replacement"),
+        ({"inputs": batches, "args": (), "omega": noise.Gaussian(std=U**2)}, "each row"),
+    ],
+)
+def test_bad_input_is_refused(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        train(**options)
+
+
+def served(feed, length=7):
+    blocks = feed.blocks(np.random.default_rng(0), length)
+    return np.concatenate([block.batches[0][: block.steps].ravel() for block in blocks]).astype(int)
+
+
+@given(st.integers(3, 300), st.integers(1, 5), st.integers(1, 70))
+def test_each_epoch_shows_each_training_row_once(rows, epochs, size):
+    table, random = read_table(np.arange(rows) * 1.0, (), 1.0), np.random.default_rng(0)
+    feed = Finite(table, 1.0, 0.1, epochs, size, False, random, 1)
+    training = np.setdiff1d(np.arange(rows), feed.held_out.by_row[0])
+    seen = served(feed)
+    assert len(seen) == feed.steps * feed.batch_size
+    assert (np.sort(seen[: epochs * len(training)].reshape(epochs, -1)) == training).all()
+
+
+def test_sampling_with_replacement_misses_a_share_of_1_over_e():
+    table = read_table(np.arange(10_000.0), (), 1.0)
+    seen = served(Finite(table, 1.0, 0.1, 1, 50, True, np.random.default_rng(0), 1))
+    assert 1 - len(set(seen)) / 9000 == pytest.approx(1 / np.e, abs=0.015)
+
+
+def test_a_loader_that_shuffles_never_serves_a_held_out_row():
+    random = np.random.default_rng(0)
+    loader = lambda: np.array_split(random.permutation(1000) * 1.0, 33)
+    feed = Stream(loader, (), 1.0, 0.1, 3, 30, random)
+    counts = np.bincount(served(feed), minlength=1000)
+    assert (counts == np.where(np.isin(np.arange(1000), feed.held_out.by_row[0]), 0, 3)).all()
+
+
+def test_a_lucky_outlier_does_not_win():
+    def checkpoint(terms):
+        return Checkpoint(Candidate(), 1, None, terms)
+
+    usual, lucky = E[:500], E[:500] + 0.3 - 1000 * (np.arange(500) == 0)
+    assert Risk.of(lucky).value < Risk.of(usual).value - 1
+    assert not checkpoint(lucky).beats(checkpoint(usual), 1)
+    assert checkpoint(usual - 0.01 + 0.01 * U[:500]).beats(checkpoint(usual), -1)
