@@ -41,18 +41,26 @@ def coverage(task: str, inputs: str, quick: bool) -> dict[str, Any]:
 def error(task: str, inputs: str, quick: bool) -> dict[str, Any]:
     """The root mean square distance from the truth, on the same data sets for every method."""
     squares: dict[str, list[float]] = {}
+    failures = 0
     # The curve's errors are heavy-tailed, so it needs more data sets.
     data_sets = 1 if quick else 100 if task == "sine" else 20
     for seed in range(2000, 2000 + data_sets):
         data = simulate(task, 1000 if quick else 10**4, seed, inputs)
-        result = corrected(task, data)
-        estimates = {"corrected": result.params, "naive": result.naive}
+        try:
+            result = corrected(task, data)
+            estimates = {"corrected": result.params, "naive": result.naive}
+        except ccsgd.FitError as failure:  # It is scored where its path ended.
+            estimates = dict(
+                zip(("corrected", "naive"), failure.path.estimates[[-1, 0]], strict=True)
+            )
+            failures += 1
         estimates["SIMEX"] = simex(task, *arrays(data), refits=3 if quick else 100)[0]
         if task == "sine":
             estimates["ODR"] = odr(*arrays(data))
         for method, estimate in estimates.items():
             squares.setdefault(method, []).append(np.sum((estimate - TRUTH[task]) ** 2))
-    return {method: np.sqrt(np.mean(values)) for method, values in squares.items()}
+    errors = {method: np.sqrt(np.mean(values)) for method, values in squares.items()}
+    return errors | {"failures": failures}
 
 
 def main() -> None:
