@@ -71,7 +71,7 @@ def read_table(inputs: Any, args: Any, omega: Any) -> Table:
         if law is not None and (law.reads_replicates or law.components(leaf)):
             leaves[position] = leaf if is_float(leaf) else leaf.astype(float)
             laws[position] = law.for_data(leaves[position])
-    data = (laws, structure.unflatten(leaves), args)
+    data = (laws, jax.tree.unflatten(structure, leaves), args)
     return Table(*Skeleton.split(data, mark_rows(*data)))
 
 
@@ -113,7 +113,7 @@ class Task:
         laws, inputs, args = self.data.merge(batch, constants.of_data)
         if share is not None:
             laws = [law and law * jnp.sqrt(share) for law in laws]
-        by_leaf = jax.tree.structure(inputs).unflatten(laws)
+        by_leaf = jax.tree.unflatten(jax.tree.structure(inputs), laws)
         return Problem(self.loss_fn, by_leaf, self.params(weights, constants), inputs, args)
 
     def plain_loss(
@@ -126,7 +126,8 @@ class Task:
             x if law is None else law.observed(x) + next(offsets, 0)
             for law, x in zip(laws, leaves, strict=True)
         ]
-        result = self.loss_fn(self.params(weights, constants), structure.unflatten(seen), *args)
+        inputs = jax.tree.unflatten(structure, seen)
+        result = self.loss_fn(self.params(weights, constants), inputs, *args)
         loss = checked_loss(result, has_aux=False)[0]
         return jnp.mean(loss, dtype=jnp.result_type(loss, jnp.float32))
 
@@ -165,7 +166,7 @@ def make_task(
     weights = task.place(jax.tree.map(lambda x: x if is_float(x) else None, params))
     constants = task.place(Constants(fixed, table.shared))
     try:
-        traced = jax.make_jaxpr(task.plain_loss)(weights, shapes_of(batch), constants)
+        traced = jax.make_jaxpr(task.plain_loss)(weights, batch, constants)
     except (TypeError, ValueError) as error:
         if shapes := [x.shape for x in table.shared if x.ndim]:
             error.add_note(
@@ -180,7 +181,3 @@ def make_task(
     identity = id(loss_fn), table.skeleton.structure, digest.digest()
     task = dataclasses.replace(task, identity=identity, convolves="conv_general_dilated" in text)
     return task, weights, constants
-
-
-def shapes_of(arrays: Arrays) -> Arrays:
-    return [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]

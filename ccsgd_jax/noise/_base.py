@@ -159,18 +159,6 @@ class Law(abc.ABC):
         """This law, with what it has to estimate taken from a whole data set, not each batch."""
         return self._map_laws(lambda law: law.for_data(inputs))
 
-    def for_rows(self, inputs: jax.Array, rows: jax.Array) -> "Law":
-        """The law of the error on `inputs[rows]`, given that this is the law on `inputs`."""
-        return self._take_rows(jax.eval_shape(self.observed, inputs).ndim, rows)
-
-    def _take_rows(self, ndim: int, rows: jax.Array) -> "Law":
-        law = self._map_laws(lambda law: law._take_rows(ndim, rows))
-        for name, extra_axes in (("scale", 0), ("factor", 1)):
-            leaf = getattr(law, name, None)
-            if leaf is not None and leaf.ndim == ndim + extra_axes and len(leaf) > 1:
-                setattr(law, name, jnp.asarray(leaf)[rows])
-        return law
-
     def _map_laws(self, change: Callable[["Law"], "Law"]) -> Self:
         """A copy in which `change` is applied to the laws that this one is made of."""
         return jax.tree.map(

@@ -101,14 +101,6 @@ class Replicates(Law):
         pooled = estimate_from_replicates(inputs, self.axis, diagonal=self.independent)
         return Replicates(self.axis, pooled=pooled, independent=self.independent)
 
-    def _take_rows(self, ndim: int, rows: jax.Array) -> Law:
-        if self.axis % (ndim + 1) == 0:
-            raise ValueError(
-                "Batches are taken along axis 0, where noise.Replicates has its readings. Stack "
-                "the readings along axis 1."
-            )
-        return self
-
     def _seen_shape(self, inputs: jax.Array) -> tuple[int, ...]:
         shape = np.shape(inputs)
         axis = readings_axis(self.axis, shape)

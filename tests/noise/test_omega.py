@@ -72,8 +72,6 @@ def test_forms_of_omega(omega, rows, variables):
     (law,) = laws_by_leaf(laws, np.zeros((2, 3)))
     variances = np.broadcast_to(law.moments(2)[2], (2, 3))
     np.testing.assert_allclose(variances, np.diagonal(np.array(rows), 0, 1, 2), atol=1e-6)
-    second = jax.jit(lambda row: covariance(law.for_rows(np.zeros((2, 3)), row), (1, 3)))
-    np.testing.assert_allclose(second(np.array([1])), rows[1], atol=1e-5)
 
 
 @given(st.integers(0, 2**31), st.integers(2, 12), st.integers(1, 12))

@@ -104,7 +104,7 @@ def test_a_batch_of_single_readings_needs_the_whole_data():
         corrected(noise.Replicates())(1.0, w[1:], key=0)
     with pytest.raises(jax.errors.JaxRuntimeError, match="pooled="):
         jax.jit(jax.grad(corrected(noise.Replicates())))(1.0, w[1:], key=0).block_until_ready()
-    law = (1.0 * noise.Replicates()).for_data(w).for_rows(w, jnp.array([1]))
+    law = (1.0 * noise.Replicates()).for_data(w)
     squares = np.asarray(law.sample_partner(KEY, jnp.tile(w[1:], (20_000, 1)))) ** 2
     assert abs(squares.mean() - 2) < 4 * stats.sem(squares)
 
@@ -132,7 +132,6 @@ def test_replicates_across_devices():
         (lambda: noise.Replicates().components(np.array([[1, 2], [np.nan] * 2])), "no reading"),
         (lambda: noise.Replicates() + noise.Replicates(), "Only one"),
         (lambda: noise.Replicates(pooled=noise.Uniform(1)), "Gaussian"),
-        (lambda: noise.Replicates(0).for_rows(np.ones((2, 4)), np.arange(2)), "axis 1"),
         (lambda: noise.Replicates().moments(2), "no known moments"),
         (lambda: noise.estimate_from_replicates([[1, np.nan], [2, np.nan]]), "two whole readings"),
         (lambda: noise.estimate_from_replicates([[1, np.inf]]), "infinite"),
