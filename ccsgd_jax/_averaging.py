@@ -1,13 +1,16 @@
 """Averages of the iterates, as Optax transformations that leave the updates as they are."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from ccsgd_jax._arguments import require_non_negative, require_positive
+from ccsgd_jax._arguments import require_non_negative
+from ccsgd_jax._arrays import is_array, is_float
 from ccsgd_jax._running import Running, add, move_towards, start_at
 from ccsgd_jax._state import find_state, links_after
 
@@ -54,7 +57,7 @@ def polyak_average(power: ArrayLike = 1.0) -> optax.GradientTransformation:
     ) -> tuple[optax.Updates, AverageState]:
         _require_params(params, "polyak_average")
         total = add(state.total, 1.0)
-        iterate = optax.apply_updates(params, updates)
+        iterate = _where_kept(_moved, state, params, updates)
         average = move_towards(state.average, iterate, newest_share(total.value, power))
         return updates, AverageState(optax.safe_increment(state.steps), total, average)
 
@@ -83,7 +86,7 @@ def step_weighted_average(schedule: optax.ScalarOrSchedule) -> optax.GradientTra
         1.000
     """
     if not callable(schedule):
-        require_positive(schedule=schedule)
+        require_non_negative(schedule=schedule)
 
     def update(
         updates: optax.Updates, state: AverageState, params: optax.Params | None = None
@@ -93,7 +96,7 @@ def step_weighted_average(schedule: optax.ScalarOrSchedule) -> optax.GradientTra
         total = add(state.total, step)
         # A warm-up may begin with steps of 0.
         share = step / jnp.where(total.value == 0, 1, total.value)
-        average = move_towards(state.average, params, share)
+        average = move_towards(state.average, _where_kept(lambda x: x, state, params), share)
         return updates, AverageState(optax.safe_increment(state.steps), total, average)
 
     return optax.GradientTransformation(start_average, update)
@@ -107,6 +110,8 @@ def averaged_params(state: optax.OptState) -> optax.Params:
 
     Returns:
         A pytree like the parameters. Before the first update it is the initial parameters.
+        Integer arrays and keys have their latest values. Leaves that are not arrays, such as an
+        Equinox model's activations, are None; `equinox.combine(average, model)` restores them.
     """
     part = find_state(
         state,
@@ -128,7 +133,26 @@ def newest_share(t: ArrayLike, power: ArrayLike) -> jax.Array:
 
 
 def start_average(params: optax.Params) -> AverageState:
-    return AverageState(jnp.zeros((), jnp.int32), start_at(0.0), start_at(params))
+    numbers = jax.tree.map(
+        lambda x: x if is_array(x) or isinstance(x, float | complex | np.inexact) else None, params
+    )
+    return AverageState(jnp.zeros((), jnp.int32), start_at(0.0), start_at(numbers))
+
+
+def _where_kept(function: Callable[..., Any], state: AverageState, *trees: Any) -> optax.Params:
+    """`function` of the leaves that the average holds, since `params` may be a whole model."""
+    return jax.tree.map(
+        lambda kept, *leaves: None if kept is None else function(*leaves),
+        state.average.value,
+        *trees,
+        is_leaf=lambda node: node is None,
+    )
+
+
+@jax.numpy_dtype_promotion("standard")
+def _moved(leaf: ArrayLike, update: ArrayLike | None) -> optax.Params:
+    fixed = update is None or not is_float(jnp.asarray(leaf))
+    return leaf if fixed else optax.apply_updates(leaf, update)
 
 
 def _require_params(params: optax.Params | None, name: str) -> None:

@@ -1,11 +1,14 @@
 """Sums and means that stay accurate when each term is far below the rounding of the total."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
+
+from ccsgd_jax._arrays import is_float
 
 
 class Running(NamedTuple):
@@ -19,31 +22,47 @@ class Running(NamedTuple):
     remainder: optax.Params
 
 
+@jax.numpy_dtype_promotion("standard")
 def start_at(tree: optax.Params) -> Running:
+    def zeros(x: jax.Array) -> jax.Array:
+        if not is_float(x):
+            return jnp.zeros((), jnp.float32)
+        return jnp.zeros_like(x, dtype=jnp.promote_types(x.dtype, jnp.float32))
+
     # A copy, so that parameters and optimiser state can both be donated to one call.
     value = jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x)), tree)
-    remainder = jax.tree.map(
-        lambda x: jnp.zeros_like(x, dtype=jnp.promote_types(x.dtype, jnp.float32)), value
-    )
-    return Running(value, remainder)
+    return Running(value, jax.tree.map(zeros, value))
 
 
 def add(running: Running, terms: optax.Params) -> Running:
-    owed = jax.tree.map(lambda r, term: r + jnp.asarray(term, r.dtype), running.remainder, terms)
-    value = jax.tree.map(lambda x, o: _rounded_like(x, x + o), running.value, owed)
-    remainder = jax.tree.map(
-        lambda o, new, old: o - (new.astype(o.dtype) - old), owed, value, running.value
-    )
-    return Running(value, remainder)
+    return _by_leaf(_add, running, terms)
 
 
 def move_towards(running: Running, target: optax.Params, share: ArrayLike) -> Running:
-    """The mean after one more term, whose weight is `share` of the new total."""
+    """The mean after one more term, whose weight is `share` of the new total.
 
-    def change(value: jax.Array, remainder: jax.Array, term: jax.Array) -> jax.Array:
-        return (jnp.asarray(term, remainder.dtype) - value - remainder) * share
+    Counters, masks and keys have no mean, and take the value of the newest term.
+    """
 
-    return add(running, jax.tree.map(change, *running, target))
+    def move(value: jax.Array, remainder: jax.Array, term: jax.Array) -> tuple[jax.Array, ...]:
+        if not is_float(value):
+            return jnp.asarray(term, value.dtype), remainder
+        change = (jnp.asarray(term, remainder.dtype) - value - remainder) * share
+        return _add(value, remainder, change)
+
+    return _by_leaf(move, running, target)
+
+
+@jax.numpy_dtype_promotion("standard")
+def _by_leaf(step: Callable[..., tuple], running: Running, tree: optax.Params) -> Running:
+    pairs = jax.tree.map(step, *running, tree)
+    return Running(*(jax.tree.map(lambda _, p, i=i: p[i], running.value, pairs) for i in (0, 1)))
+
+
+def _add(value: jax.Array, remainder: jax.Array, term: ArrayLike) -> tuple[jax.Array, ...]:
+    owed = remainder + jnp.asarray(term, remainder.dtype)
+    new = _rounded_like(value, value + owed)
+    return new, owed - (new.astype(owed.dtype) - value)
 
 
 def _rounded_like(like: jax.Array, x: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Finding one transformation's part in the state of a whole optimiser."""
 
+from collections import OrderedDict
 from typing import TypeVar
 
 import jax
@@ -35,8 +36,8 @@ def links_after(state: optax.OptState, part: optax.OptState) -> list[optax.OptSt
     while state is not part:
         children = jax.tree.leaves(state, is_leaf=lambda node, root=state: node is not root)  # type: ignore[misc]
         position = [holds_part(child) for child in children].index(True)
-        # A chain's state is a bare tuple; every other transformation has a class of its own.
-        if type(state) is tuple:
+        # These are the states of chain and named_chain; other transformations have classes.
+        if type(state) in (tuple, OrderedDict):
             later += children[position + 1 :]
         state = children[position]
     return later

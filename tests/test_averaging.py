@@ -138,12 +138,47 @@ def test_state_keeps_its_types_and_can_be_donated(x64, average):
     assert ccsgd.averaged_params(state)["n"] == 3
 
 
+@pytest.mark.parametrize("kept", [eqx.is_inexact_array, eqx.is_array, lambda leaf: True])
+@pytest.mark.parametrize(
+    ("average", "shift"), [(ccsgd.polyak_average(), 5 / 3), (ccsgd.step_weighted_average(1.0), 0.5)]
+)
+def test_params_may_be_a_whole_equinox_model(average, shift, kept):
+    start = model = eqx.nn.MLP(1, 1, 2, 1, jnp.sin, key=jax.random.key(0))
+    state = average.init(eqx.filter(model, kept))
+    for _ in range(2):
+        updates, state = average.update(
+            optax.tree.ones_like(eqx.filter(model, eqx.is_array)), state, model
+        )
+        model = eqx.apply_updates(model, updates)
+    result = eqx.combine(ccsgd.averaged_params(state), model)
+    np.testing.assert_allclose(result.layers[0].bias, start.layers[0].bias + shift, rtol=1e-6)
+    assert result.activation is jnp.sin
+
+
+@each_average
+def test_counters_and_keys_are_kept_whole_under_strict_promotion(average):
+    params = {"w": jnp.ones(2, jnp.bfloat16), "n": jnp.uint32(2**31 + 77), "key": jax.random.key(3)}
+    updates = {"w": jnp.zeros(2), "n": jnp.uint32(0), "key": None}
+    with jax.numpy_dtype_promotion("strict"):
+        _, state = jax.jit(average.update)(updates, average.init(params), params)
+    assert eqx.tree_equal(ccsgd.averaged_params(state), params)
+
+
+def test_an_injected_schedule_may_start_at_zero():
+    schedule = lambda n: n / 2
+    average = optax.inject_hyperparams(ccsgd.step_weighted_average)(schedule)
+    state, _ = run(average, jnp.float32(0), jnp.ones(3))
+    assert ccsgd.averaged_params(state) == pytest.approx((0.5 * 1 + 1 * 2) / 1.5)
+
+
 def test_misuse_is_refused():
     polyak, step = AVERAGES.values()
     with pytest.raises(ValueError, match="keeps no average"):
         ccsgd.averaged_params(optax.adam(1.0).init(0.0))
     with pytest.raises(ValueError, match="Put it last"):
         ccsgd.averaged_params(optax.chain(optax.chain(polyak), optax.sgd(1.0)).init(0.0))
+    with pytest.raises(ValueError, match="Put it last"):
+        ccsgd.averaged_params(optax.named_chain(("b", polyak), ("a", optax.sgd(1.0))).init(0.0))
     with pytest.raises(ValueError, match="holds 2 parts"):
         ccsgd.averaged_params(optax.chain(polyak, step).init(0.0))
     with pytest.raises(ValueError, match="needs the parameters"):
