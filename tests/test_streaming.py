@@ -1,5 +1,6 @@
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,6 +172,68 @@ def test_estimates_are_the_iterate_and_the_average_and_survive_a_checkpoint():
     assert float(ccsgd.averaged_params(state)["slope"]) == pytest.approx(expected, rel=1e-6)
 
 
+def least_squares_pass(optimizer, params, gradient=lambda *arguments: None):
+    """The state after fitting y = 2z. Leaves that are not arrays stay out of the scan."""
+    z, u, e = jax.random.normal(jax.random.key(0), (3, 4000, 4))
+    arrays, static = eqx.partition(params, eqx.is_array)
+
+    def step(carry, batch):
+        (w, y), params = batch, eqx.combine(carry[0], static)
+        updates, state = optimizer.update(
+            gradient(params, w, y), carry[1], params, inputs=w, args=(y,)
+        )
+        return (eqx.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (arrays, optimizer.init(params)), (z + 0.5 * u, 2 * z + e))[0][1]
+
+
+def slope_loss(slope, w, y):
+    return jnp.mean((slope * w - y) ** 2 / 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(streaming.plug_in, 0.25, 2.0, 10),
+        functools.partial(streaming.random_scaling, 0.25, 4.0, 100, burn_in=300),
+    ],
+)
+def test_intervals_do_not_depend_on_how_the_model_is_written(make):
+    def ends(state):
+        return np.array(jax.tree.leaves(streaming.intervals(state)[:3]), float)
+
+    zero = jnp.float32(0)
+    expected = ends(least_squares_pass(make(loss_fn=slope_loss), zero))
+    assert expected[1] < 2 < expected[2]
+
+    given = least_squares_pass(make(loss_fn=slope_loss), zero, jax.grad(slope_loss))
+    np.testing.assert_allclose(ends(given), expected, rtol=1e-5)
+
+    model = {"slope": zero, "n": jnp.array(1), "link": jnp.positive}
+    with_static = make(loss_fn=lambda m, w, y: slope_loss(m["link"](m["slope"] * m["n"]), w, y))
+    np.testing.assert_allclose(ends(least_squares_pass(with_static, model)), expected, rtol=1e-5)
+
+    # Near 10⁵ the last place of a float32 is 1/128, which is far above the late steps.
+    shifted = make(loss_fn=lambda slope, w, y: slope_loss(slope - 1e5, w, y))
+    far = ends(least_squares_pass(shifted, zero + 1e5)) - 1e5
+    np.testing.assert_allclose(far, expected, atol=3 / 128)
+    assert far[1] < 2 < far[2]
+
+
+@pytest.mark.filterwarnings("ignore:The loss applies")
+def test_an_infinite_variance_is_refused():
+    # For Uniform(1), frequencies between π/2 and π leave a finite mean and an infinite variance.
+    state, _ = run(
+        functools.partial(streaming.plug_in, c=2.0, gamma=50),
+        jax.random.key(0),
+        steps=200,
+        omega=ccsgd.noise.Uniform(1.0),
+        loss_fn=lambda p, w, y: loss_fn(p, w, y) + 1e-3 * p["bias"] * jnp.cos(2 * w),
+    )
+    with pytest.raises(ValueError, match="infinite variance"):
+        streaming.intervals(state)
+
+
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
@@ -198,6 +261,9 @@ def test_runs_outside_the_limit_law_are_refused(settings, options, message):
         (lambda state: streaming.random_scaling(1.0, 1.0, alpha=1), "use streaming.plug_in"),
         (lambda state: streaming.plug_in(1.0, 1.0, burn_in=0.1), "burn_in must be"),
         (lambda state: streaming.plug_in(1.0, 1.0).init(jnp.zeros(2001)), "random_scaling"),
+        (lambda state: streaming.plug_in(1.0, 1.0).init(jnp.bfloat16(0)), "holds bfloat16"),
+        (lambda state: streaming.random_scaling(1.0, 1.0).init(0), "no floats"),
+        (lambda state: streaming.plug_in(1.0, 1.0, growth=ccsgd.GrowthControl()), "biases"),
         (lambda state: streaming.intervals(state, 95), "level must be"),
         (lambda state: streaming.intervals(state, of="best"), "of must be"),
         (lambda state: streaming.intervals(optax.EmptyState()), "need the state of"),

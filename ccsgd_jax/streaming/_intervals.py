@@ -25,7 +25,7 @@ class Intervals(NamedTuple):
 
     Attributes:
         estimate: the average or the last iterate.
-        lower: the lower ends, as a pytree like the parameters.
+        lower: the lower ends, as a pytree like the parameters, with None for fixed leaves.
         upper: the upper ends.
         covariance: from `plug_in`, the mean of (estimate − θ*)(estimate − θ*)ᵀ, in the order of
             `jax.flatten_util.ravel_pytree`. From `random_scaling`, None.
@@ -81,7 +81,7 @@ def intervals(
 
     estimate, covariance = part.average.average.value, None
     if isinstance(part, PlugInState):
-        estimate = part.last if of == "last" else estimate
+        estimate = part.last.value if of == "last" else estimate
         noise, bias = _plug_in_error(part, _flat(estimate), settings, t, of == "average")
         covariance, half_widths = noise + bias, _half_widths(np.diag(noise), np.diag(bias), level)
     elif of == "last":
@@ -91,6 +91,8 @@ def intervals(
         half_widths = random_scaling_quantile(float(level)) * scale
 
     centre, unravel = ravel_pytree(estimate)
+    # Rounding moves the centre and each end by up to half a unit in the last place.
+    half_widths += _flat(jax.tree.map(lambda x: np.spacing(np.abs(x)), estimate))
     lower, upper = (unravel(centre + sign * half_widths.astype(centre.dtype)) for sign in (-1, 1))
     return Intervals(estimate, lower, upper, covariance)
 
@@ -116,6 +118,12 @@ def _find_run(state: optax.OptState) -> PlugInState | RandomScalingState:
         raise ValueError(
             "The run holds NaN or infinite values. Check the data for them; if it has none, the "
             "first steps were too long, so raise gamma."
+        )
+    if part.correction.heavy_tailed:
+        raise ValueError(
+            f"The corrected gradient had an infinite variance at {part.correction.heavy_tailed} "
+            "steps, so no central limit law applies. The loss oscillates too fast for this noise "
+            "law: lower its frequencies."
         )
     return part
 

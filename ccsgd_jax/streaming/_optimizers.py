@@ -11,6 +11,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from ccsgd_jax._arguments import require, require_non_negative
+from ccsgd_jax._arrays import as_parameters, is_float
 from ccsgd_jax._averaging import AverageState, newest_share, start_average
 from ccsgd_jax._running import Running, add, move_towards, start_at
 from ccsgd_jax._transform import complex_correction
@@ -35,7 +36,7 @@ class PlugInState(NamedTuple):
     correction: optax.OptState
     settings: Settings
     first: optax.Params
-    last: optax.Params
+    last: Running
     moments: Running  # the means of the Hessian, of G Gᵀ, and of G's nonlinear part
     average: AverageState
 
@@ -43,6 +44,7 @@ class PlugInState(NamedTuple):
 class RandomScalingState(NamedTuple):
     correction: optax.OptState
     settings: Settings
+    owed: optax.Params  # what rounding has left out of the last iterate
     path_mean: Running  # the mean and the variance of the averages so far, with weights s²
     path_variance: Running
     spread: optax.Params  # the means of (θ − θ̄)² and of the squared step, with those weights
@@ -80,22 +82,23 @@ def plug_in(
     """
     require("alpha", alpha, lambda a: (a > 0.5) & (a <= 1), "above 1/2 and at most 1")
     settings = _checked(Settings(c, gamma, alpha, power, burn_in))
-    correction = complex_correction(omega, **options)
+    correction = _exact_correction(omega, **options)
 
     def init(params: optax.Params) -> PlugInState:
+        params = _checked_weights(params)
         size = optax.tree.size(params)
         if size > MAX_PLUG_IN_SIZE:
             raise ValueError(
                 f"plug_in keeps d×d matrices and takes at most {MAX_PLUG_IN_SIZE:,} parameters, "
                 f"but there are {size:,}. Use streaming.random_scaling, which keeps O(d) numbers."
             )
-        dtype = jnp.promote_types(ravel_pytree(params)[0].dtype, jnp.float32)
+        dtype = ravel_pytree(params)[0].dtype
         matrix = jnp.zeros((size, size), dtype)
         return PlugInState(
             correction.init(params),
             start_at(settings).value,
             first=start_at(params).value,
-            last=start_at(params).value,
+            last=start_at(params),
             moments=start_at((matrix, matrix, jnp.zeros(size, dtype))),
             average=start_average(params),
         )
@@ -103,18 +106,21 @@ def plug_in(
     def update(
         updates: optax.Updates, state: PlugInState, params: optax.Params = None, **batch: Any
     ) -> tuple[optax.Updates, PlugInState]:
-        flat, unravel = ravel_pytree(params)
+        flat, unravel = ravel_pytree(_weights(params))
 
-        def flat_gradient(flat: jax.Array) -> tuple[jax.Array, Any]:
-            result = correction.update(updates, state.correction, unravel(flat), **batch)
-            return ravel_pytree(result[0])[0], result
+        def flat_gradient(flat: jax.Array, given: optax.Updates = updates) -> tuple[jax.Array, Any]:
+            result = correction.update(
+                given, state.correction, _filled(unravel(flat), params), **batch
+            )
+            return ravel_pytree(_weights(result[0]))[0], result
 
         g, along, (gradient, corrected) = jax.linearize(flat_gradient, flat, has_aux=True)
         axes = jnp.eye(flat.size, dtype=flat.dtype)
         hessian = jax.lax.map(along, axes, batch_size=min(flat.size, _COLUMNS_AT_ONCE)).T
-        step, last, average, terms = _descend(gradient, params, state.average, state.settings)
+        step, last, average, terms = _descend(gradient, params, state.last.remainder, state)
         centre = ravel_pytree(state.average.average.value)[0]
-        nonlinear = flat_gradient(centre)[0] - g - hessian @ (centre - flat)
+        # Gradients that were passed in belong to the iterate, not to the centre.
+        nonlinear = flat_gradient(centre, None)[0] - g - hessian @ (centre - flat)
         share = newest_share(terms, state.settings.power)
         moments = move_towards(state.moments, (hessian, jnp.outer(g, g), nonlinear), share)
         return step, state._replace(
@@ -156,14 +162,15 @@ def random_scaling(
     wanted = "strictly between 1/2 and 1 (for alpha = 1, use streaming.plug_in)"
     require("alpha", alpha, lambda a: (a > 0.5) & (a < 1), wanted)
     settings = _checked(Settings(c, gamma, alpha, 0.0, burn_in))
-    correction = complex_correction(omega, **options)
+    correction = _exact_correction(omega, **options)
 
     def init(params: optax.Params) -> RandomScalingState:
-        # Squared errors underflow in half precision, so they take the remainder's type.
+        params = _checked_weights(params)
         zeros = start_at(params).remainder
         return RandomScalingState(
             correction.init(params),
             start_at(settings).value,
+            owed=zeros,
             path_mean=start_at(params),
             path_variance=start_at(zeros),
             spread=start_at(zeros).value,
@@ -175,13 +182,12 @@ def random_scaling(
         updates: optax.Updates, state: RandomScalingState, params: optax.Params = None, **batch: Any
     ) -> tuple[optax.Updates, RandomScalingState]:
         gradient, corrected = correction.update(updates, state.correction, params, **batch)
-        step, iterate, average, n = _descend(gradient, params, state.average, state.settings)
+        step, iterate, average, n = _descend(gradient, params, state.owed, state)
         # Welford's update; the sums of squares themselves would cancel in float32.
         share = 6 / ((1 + 1 / n) * (2 * n + 1))  # n² / Σ s²
         mean = move_towards(state.path_mean, average.average.value, share)
         products = jax.tree.map(
-            lambda v, x, old, new: (x - old).astype(v.dtype) * (x - new),
-            state.path_variance.value,
+            lambda x, old, new: (x - old) * (x - new),
             average.average.value,
             state.path_mean.value,
             mean.value,
@@ -189,13 +195,13 @@ def random_scaling(
         variance = move_towards(state.path_variance, products, share)
 
         def mean_square(mean: jax.Array, x: jax.Array) -> jax.Array:
-            return (mean + share * (x.astype(mean.dtype) ** 2 - mean)).astype(mean.dtype)
+            return (mean + share * (x**2 - mean)).astype(mean.dtype)
 
-        offsets = optax.tree.sub(iterate, average.average.value)
+        offsets = optax.tree.sub(iterate.value, average.average.value)
         spread = jax.tree.map(mean_square, state.spread, offsets)
-        jitter = jax.tree.map(mean_square, state.jitter, step)
+        jitter = jax.tree.map(mean_square, state.jitter, _weights(step))
         return step, RandomScalingState(
-            corrected, state.settings, mean, variance, spread, jitter, average
+            corrected, state.settings, iterate.remainder, mean, variance, spread, jitter, average
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -208,14 +214,53 @@ def _checked(settings: Settings) -> Settings:
     return Settings(*(jnp.asarray(value, float) for value in settings))
 
 
+def _exact_correction(
+    omega: Any, growth: Any = None, **options: Any
+) -> optax.GradientTransformationExtraArgs:
+    if growth is not None:
+        raise ValueError(
+            "Growth control biases the estimate, so intervals around it would miss the true "
+            "parameters. Use a loss that is corrected exactly, such as one from ccsgd.losses."
+        )
+    return complex_correction(omega, **options)
+
+
+def _weights(params: optax.Params) -> optax.Params:
+    """The leaves that are trained, with None for the others."""
+    return jax.tree.map(lambda x: x if is_float(x) else None, as_parameters(params))
+
+
+def _filled(weights: optax.Params, tree: optax.Params) -> optax.Params:
+    """The inverse of `_weights`: `tree` supplies the leaves that are not trained."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, weights, tree, is_leaf=lambda x: x is None
+    )
+
+
+def _checked_weights(params: optax.Params) -> optax.Params:
+    weights = _weights(params)
+    types = {str(x.dtype) for x in jax.tree.leaves(weights)}
+    if not types or not types <= {"float32", "float64"}:
+        raise ValueError(
+            "Streaming intervals need real parameters of 32 or 64 bits, but params holds "
+            f"{' and '.join(sorted(types)) or 'no floats'}. Convert them to float32."
+        )
+    return weights
+
+
 def _descend(
-    gradient: optax.Updates, params: optax.Params, state: AverageState, settings: Settings
-) -> tuple[optax.Updates, optax.Params, AverageState, jax.Array]:
+    gradient: optax.Updates,
+    params: optax.Params,
+    owed: optax.Params,
+    state: PlugInState | RandomScalingState,
+) -> tuple[optax.Updates, Running, AverageState, jax.Array]:
     """The step, the new iterate, its average, and the number of terms in that average."""
-    size = inverse_time(settings.c, settings.gamma, settings.alpha)(state.total.value)
-    step = jax.tree.map(lambda g: (-size * g).astype(g.dtype), gradient)
-    iterate = optax.apply_updates(params, step)
-    total = add(state.total, 1.0)
-    terms = jnp.maximum(total.value - settings.burn_in, 1)
-    average = move_towards(state.average, iterate, newest_share(terms, settings.power))
-    return step, iterate, AverageState(optax.safe_increment(state.steps), total, average), terms
+    (c, gamma, alpha, power, burn_in), (steps, total, average) = state.settings, state.average
+    size, weights = inverse_time(c, gamma, alpha)(total.value), _weights(params)
+    # Late steps fall below the iterate's last place. They are saved up, or it would stop short.
+    iterate = add(Running(weights, owed), optax.tree.scale(-size, _weights(gradient)))
+    step = _filled(optax.tree.sub(iterate.value, weights), gradient)
+    total = add(total, 1.0)
+    terms = jnp.maximum(total.value - burn_in, 1)
+    average = move_towards(average, iterate.value, newest_share(terms, power))
+    return step, iterate, AverageState(optax.safe_increment(steps), total, average), terms
