@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,6 +116,19 @@ def test_sgd_bounds_against_closed_forms():
     ) == pytest.approx(4 * kept**t + 3 * eta**2 * (1 - kept**t) / (1 - kept))
 
 
+def test_the_constants_of_sgd_bounds_broadcast():
+    eta, t, D = 0.01, np.array([5, 50, 500]), np.array([[1.0], [2.0]])
+    constants = {"schedule": eta, "L": [[2], [4]], "sigma2": [1, 2, 3], "rho": 0}
+    L, sigma2 = np.array(constants["L"]), np.array(constants["sigma2"])
+    gap = bounds.smooth_convex_gap(D.tolist(), t, **constants)
+    assert gap == pytest.approx(D**2 / (2 * eta * t) + sigma2 * eta / 2)
+    gradient = bounds.nonconvex_gradient(D.tolist(), t, **constants)
+    assert gradient == pytest.approx(2 * D / (eta * t) + L * sigma2 * eta)
+    kept = (1 - eta * L) ** 2
+    error = bounds.strongly_convex_error(D.tolist(), t, mu=L, **constants)
+    assert error == pytest.approx(D**2 * kept**t + sigma2 * eta**2 * (1 - kept**t) / (1 - kept))
+
+
 @pytest.mark.parametrize(("alpha", "limit"), [(0.6, 2 * 3 / 2), (1.0, 4 * 3 / (4 - 1))])
 def test_strongly_convex_rates(alpha, limit):
     schedule = ccsgd.schedules.inverse_time(2.0, 30, alpha)
@@ -159,6 +173,7 @@ def test_log_size_counts_bits():
     params = {"w": jnp.zeros((2, 3), jnp.bfloat16), "b": [np.zeros(2), 1.0], "act": jnp.tanh}
     assert bounds.log_size(params) == pytest.approx((6 * 16 + 2 * 64 + 32) * np.log(2))
     assert bounds.log_size(params, bits=4) == pytest.approx(9 * 4 * np.log(2))
+    assert bounds.log_size([eqx.nn.Dropout(), jnp.zeros(2)], bits=1) == pytest.approx(np.log(4))
     huge = jax.ShapeDtypeStruct((10**6, 10**6), jnp.int4)
     assert bounds.log_size(huge) == pytest.approx(4e12 * np.log(2))
 
@@ -178,6 +193,18 @@ def test_constants_estimated_from_noisy_rows(batch_size):
     assert 0.97 < ratios.min() <= np.median(ratios) < 1.07
 
 
+@pytest.mark.parametrize("noisy", [True, False])
+def test_constants_from_sorted_rows_with_their_own_errors_and_a_whole_model(noisy):
+    # G = 2(θ − the mean of 16 rows), whatever the noise, so E G² = 1/4 at θ = 0.
+    w = np.sort(np.random.default_rng(0).normal(size=32_000))
+    omega = ccsgd.noise.Gaussian(std=np.linspace(0.1, 0.5, len(w))) if noisy else 0.0
+    model = {"theta": jnp.zeros(()), "square": jnp.square}
+    loss_fn = lambda model, w, scale: scale * model["square"](model["theta"] - w)
+    B = bounds.gradient_bound(loss_fn, [model], w, (1.0,), omega=omega, batch_size=16)
+    error = np.sqrt(2 / 2000)
+    assert abs(4 * B**2 - (1 + 2 * error)) < 3 * error
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -190,10 +217,10 @@ def test_constants_estimated_from_noisy_rows(batch_size):
         (lambda: bounds.log_size({}), "no arrays"),
         (lambda: bounds.smooth_convex_gap(1, 5, schedule=0.2, **CONSTANTS), "between 0 and 0.1 "),
         (lambda: bounds.nonconvex_gradient(1, 1e10, schedule=0.01, **CONSTANTS), "at most 1,000"),
-        (lambda: bounds.strongly_convex_error(1, 5, schedule=0.1, mu=2, **CONSTANTS), "mu must"),
+        (lambda: bounds.strongly_convex_error(1, 5, schedule=0.1, mu=2, **CONSTANTS), "mu / L"),
         (lambda: bounds.gradient_bound(regression, 0.0, [1.0], omega=1), "list of parameter"),
         (lambda: bounds.gradient_bound(regression, [0.0], [1], ([1],), omega=1), "more rows"),
-        (lambda: bounds.gradient_bound(regression, [0.0], [1], (1,), omega=1), "same rows"),
+        (lambda: bounds.smooth_convex_gap(1, 2, schedule=[0.1, 0.1], **CONSTANTS), "one step"),
         (
             lambda: bounds.gradient_bound(regression, [0.0], [np.nan] * 30, ([1] * 30,), omega=1),
             "NaN",

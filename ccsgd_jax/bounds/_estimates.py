@@ -1,5 +1,6 @@
 """The constants of the SGD bounds, estimated from noisy rows."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,10 @@ from jax.flatten_util import ravel_pytree
 from scipy import optimize
 
 from ccsgd_jax._arguments import require_count
-from ccsgd_jax._corrected import corrected_loss
+from ccsgd_jax._arrays import as_parameters, is_float
+from ccsgd_jax._corrected import check_options, estimate
+from ccsgd_jax._keys import as_key
+from ccsgd_jax._task import Arrays, Constants, Table, Task, make_task, read_table
 
 _MIN_BATCHES = 30
 
@@ -43,8 +47,8 @@ def gradient_bound(
         loss_fn: `loss_fn(params, inputs, *args)`, as for `corrected_loss`.
         points: a list of parameter pytrees that span the region SGD will visit.
         inputs: noisy rows, on the first axis. They must fill at least 30 batches.
-        args: further arguments, with rows on the first axis too.
-        omega: the noise on each batch.
+        args: further arguments. Arrays with as many rows as `inputs` are split into batches too.
+        omega: the noise on `inputs`.
         batch_size: the rows that SGD will use for one gradient.
         rule: the rule that SGD will use.
         key: a seed or a key for the rule's draws.
@@ -56,8 +60,8 @@ def gradient_bound(
         >>> print(f"{ccsgd.bounds.gradient_bound(loss_fn, [0.0, 3.0], w, omega=0.5):.1f}")
         3.2
     """
-    loss = corrected_loss(loss_fn, omega, rule=rule)
-    squares, _, _ = _measure(loss, points, (inputs, *args), batch_size, key)
+    table = read_table(inputs, args, omega)
+    squares, _, _ = _measure(loss_fn, points, table, batch_size, rule, key)
     return float(np.sqrt(_upper_mean(squares).max()))
 
 
@@ -86,8 +90,8 @@ def gradient_noise(
         >>> print(f"{noise.sigma2:.1f} {noise.rho:.1f}")
         1.0 0.0
     """
-    loss = corrected_loss(loss_fn, omega, rule=rule)
-    _, deviations, mean_squares = _measure(loss, points, (inputs, *args), batch_size, key)
+    table = read_table(inputs, args, omega)
+    _, deviations, mean_squares = _measure(loss_fn, points, table, batch_size, rule, key)
     if len(points) < 2:
         raise ValueError(
             "One point cannot tell σ² from ρ. Give points near and far from the minimum."
@@ -105,33 +109,41 @@ def gradient_noise(
 
 
 def _measure(
-    loss: Callable[..., jax.Array],
+    loss_fn: Callable[..., jax.Array],
     points: Sequence[optax.Params],
-    rows: tuple,
+    table: Table,
     batch_size: int,
+    rule: Any,
     key: int | jax.Array,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By point and batch, ‖G‖² and terms whose mean is G's variance; by point, ‖mean G‖²."""
     if not isinstance(points, list | tuple) or not points:
         raise ValueError("points must be a list of parameter pytrees, such as [start, fitted].")
-    batches, count = _in_batches(rows, batch_size)
-    keys = jax.random.split(
-        jax.random.key(key) if isinstance(key, int | np.integer) else key, count
-    )
+    check_options(rule, None)
+    batches = _in_batches(table, batch_size)
+    count, example = len(batches[0]), [x[0] for x in batches]
+    keys = jax.random.split(as_key(key), count)
 
-    @jax.jit
-    def at(params: optax.Params, batches: tuple, keys: jax.Array) -> tuple[jax.Array, ...]:
+    @functools.partial(jax.jit, static_argnums=0)
+    def at(task: Task, weights: Any, constants: Constants, batches: Arrays) -> tuple:
+        def loss(weights: Any, batch: Arrays, key: jax.Array) -> jax.Array:
+            if not task.is_noisy:
+                return task.plain_loss(weights, batch, constants)
+            return estimate(task.problem(weights, batch, constants), rule, None, key).loss
+
         def step(mean: jax.Array, item: tuple) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             seen, batch, key = item
-            g = ravel_pytree(jax.grad(loss)(params, *batch, key=key))[0].astype(mean.dtype)
+            g = ravel_pytree(jax.grad(loss)(weights, batch, key))[0].astype(mean.dtype)
             updated = mean + (g - mean) / seen
             return updated, (g @ g, (g - mean) @ (g - updated) * (count / (count - 1)))
 
-        start = jnp.zeros(optax.tree.size(params))
+        start = jnp.zeros(optax.tree.size(weights))
         mean, terms = jax.lax.scan(step, start, (jnp.arange(1.0, count + 1), batches, keys))
         return *terms, mean @ mean
 
-    results = [at(jax.tree.map(lambda x: x * 1.0, point), batches, keys) for point in points]
+    results = [
+        at(*make_task(loss_fn, _floating(point), table, example, None), batches) for point in points
+    ]
     squares, deviations, mean_squares = (np.array(x, float) for x in zip(*results, strict=True))
     if not np.isfinite(squares).all():
         point = np.argwhere(~np.isfinite(squares))[0, 0]
@@ -142,26 +154,24 @@ def _measure(
     return squares, deviations, mean_squares
 
 
-def _in_batches(rows: tuple, batch_size: int) -> tuple[tuple, int]:
+def _floating(point: optax.Params) -> optax.Params:
+    """A point written in whole numbers, as floats. Beside floats, integers are fixed leaves."""
+    if any(map(is_float, jax.tree.leaves(as_parameters(point)))):
+        return point
+    return jax.tree.map(lambda x: x * 1.0, point)
+
+
+def _in_batches(table: Table, batch_size: int) -> Arrays:
     require_count(batch_size=batch_size)
-
-    def is_list_of_numbers(node: Any) -> bool:
-        return isinstance(node, list) and all(np.isscalar(x) for x in jax.tree.leaves(node))
-
-    rows = jax.tree.map(jnp.asarray, rows, is_leaf=is_list_of_numbers)
-    lengths = {x.shape[:1] for x in jax.tree.leaves(rows)}
-    if len(lengths) != 1 or () in lengths:
+    size = int(batch_size)
+    if (count := table.size // size) < _MIN_BATCHES:
         raise ValueError(
-            "inputs and args must all have the same rows on their first axis, but their shapes are "
-            f"{[x.shape for x in jax.tree.leaves(rows)]}. Let loss_fn close over any constants."
+            f"{table.size} rows make {count} batches of {size}, and the estimate needs "
+            f"{_MIN_BATCHES}. Give more rows."
         )
-    (length,), size = lengths.pop(), int(batch_size)
-    if (count := length // size) < _MIN_BATCHES:
-        raise ValueError(
-            f"{length} rows make {count} batches of {size}, and the estimate needs {_MIN_BATCHES}. "
-            "Give more rows."
-        )
-    return jax.tree.map(lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), rows), count
+    # Neighbours in a sorted table are alike, and the rows of SGD's batches are not.
+    order = np.random.default_rng(0).permutation(table.size)
+    return table.take(order[: count * size].reshape(count, size))
 
 
 def _upper_mean(terms: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from ccsgd_jax._arguments import (
     require_positive,
     require_probability,
 )
+from ccsgd_jax._arrays import is_opaque
 
 Range = tuple[float, float]
 
@@ -103,7 +104,7 @@ def log_size(params: optax.Params, bits: float | None = None) -> float:
 
     Args:
         params: a pytree of arrays or numbers, or of their shapes from `jax.eval_shape`. Other
-            leaves, such as activation functions, are not counted.
+            leaves, such as a module's activations and dropout rates, are not counted.
         bits: the bits of each parameter. By default, those of its dtype.
 
     Examples:
@@ -113,8 +114,10 @@ def log_size(params: optax.Params, bits: float | None = None) -> float:
     """
     if bits is not None:
         require_positive(bits=bits)
-    leaves = [jnp.asarray(x) if isinstance(x, int | float) else x for x in jax.tree.leaves(params)]
-    arrays = [x for x in leaves if hasattr(x, "dtype")]
+    params = jax.tree.map(
+        lambda x: jnp.asarray(x) if type(x) in (int, float) else x, params, is_leaf=is_opaque
+    )
+    arrays = [x for x in jax.tree.leaves(params) if hasattr(x, "dtype")]
     if not arrays:
         raise ValueError("params holds no arrays or numbers. Pass the model's parameter pytree.")
     return math.log(2) * sum(x.size * (bits or jax.dtypes.itemsize_bits(x.dtype)) for x in arrays)

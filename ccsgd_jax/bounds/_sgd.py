@@ -1,4 +1,7 @@
-"""Bounds for θ_s = θ_{s−1} − η_s G_s, where G_s is unbiased for ∇F(θ_{s−1})."""
+"""Bounds for θ_s = θ_{s−1} − η_s G_s, where G_s is unbiased for ∇F(θ_{s−1}).
+
+Numeric arguments broadcast, except the schedule.
+"""
 
 from collections.abc import Callable
 
@@ -32,12 +35,18 @@ def sgd_gap(D: ArrayLike, B: ArrayLike, t: ArrayLike) -> np.ndarray:
     """
     require_non_negative(D=D, B=B)
     require_count(t=t)
-    D, B, t = (np.asarray(x, float) for x in (D, B, t))
+    D, B, t = _floats(D, B, t)
     return D * B * (2 + np.log(t)) / (2 * np.sqrt(t))
 
 
 def smooth_convex_gap(
-    D: float, t: ArrayLike, *, schedule: optax.ScalarOrSchedule, L: float, sigma2: float, rho: float
+    D: ArrayLike,
+    t: ArrayLike,
+    *,
+    schedule: optax.ScalarOrSchedule,
+    L: ArrayLike,
+    sigma2: ArrayLike,
+    rho: ArrayLike,
 ) -> np.ndarray:
     """E F(θ̄_t) − F* ≤ (D² + σ² Σ η_s²)/(2 Σ η_s), for convex F with an L-Lipschitz gradient.
 
@@ -58,18 +67,19 @@ def smooth_convex_gap(
         0.200
     """
     require_non_negative(D=D, sigma2=sigma2)
-    return _per_unit_step(float(D) ** 2 / 2, sigma2 / 2, schedule, t, _longest_step(L, rho))
+    D, sigma2 = _floats(D, sigma2)
+    return _per_unit_step(D**2 / 2, sigma2 / 2, schedule, t, _longest_step(L, rho))
 
 
 def strongly_convex_error(
-    D: float,
+    D: ArrayLike,
     t: ArrayLike,
     *,
     schedule: optax.ScalarOrSchedule,
-    mu: float,
-    L: float,
-    sigma2: float,
-    rho: float,
+    mu: ArrayLike,
+    L: ArrayLike,
+    sigma2: ArrayLike,
+    rho: ArrayLike,
 ) -> np.ndarray:
     """E‖θ_t − θ*‖² ≤ r_t, for μ-strongly convex F with an L-Lipschitz gradient.
 
@@ -100,24 +110,31 @@ def strongly_convex_error(
     """
     require_non_negative(D=D, sigma2=sigma2)
     longest = _longest_step(L, rho)
-    require("mu", mu, lambda mu: (mu > 0) & (mu <= L), f"positive and at most L = {L:g}")
-    return _unroll(
-        float(D) ** 2,
-        lambda eta: (1 - float(mu) * eta * (2 - eta / longest), float(sigma2) * eta**2),
-        schedule,
-        t,
-        2 * longest,
-    )
+    require_positive(mu=mu)
+    require("mu / L", np.divide(*_floats(mu, L)), lambda ratio: ratio <= 1, "at most 1")
+    t, cases = _updates(t), np.broadcast(*_floats(D, mu, sigma2, longest))
+    t, case_of = np.broadcast_arrays(t, np.arange(cases.size).reshape(cases.shape))
+
+    def error(t: np.ndarray, D: float, mu: float, sigma2: float, longest: float) -> np.ndarray:
+        def coefficients(eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return 1 - mu * eta * (2 - eta / longest), sigma2 * eta**2
+
+        return _unroll(D**2, coefficients, schedule, t, 2 * longest)
+
+    result = np.empty(t.shape)
+    for case, constants in enumerate(cases):
+        result[case_of == case] = error(t[case_of == case], *constants)
+    return result[()]
 
 
 def nonconvex_gradient(
-    gap: float,
+    gap: ArrayLike,
     t: ArrayLike,
     *,
     schedule: optax.ScalarOrSchedule,
-    L: float,
-    sigma2: float,
-    rho: float,
+    L: ArrayLike,
+    sigma2: ArrayLike,
+    rho: ArrayLike,
 ) -> np.ndarray:
     """Σ η_s E‖∇F(θ_{s−1})‖² / Σ η_s ≤ (2Δ + Lσ² Σ η_s²)/Σ η_s, for F with an L-Lipschitz gradient.
 
@@ -139,37 +156,57 @@ def nonconvex_gradient(
     """
     require_non_negative(gap=gap, sigma2=sigma2)
     longest = _longest_step(L, rho)
+    gap, L, sigma2 = _floats(gap, L, sigma2)
     return _per_unit_step(2 * gap, L * sigma2, schedule, t, longest)
 
 
-def _longest_step(L: float, rho: float) -> float:
+def _floats(*values: ArrayLike) -> list[np.ndarray]:
+    return [np.asarray(value, float) for value in values]
+
+
+def _updates(t: ArrayLike) -> np.ndarray:
+    require_count(t=t)
+    require(
+        "t", t, lambda t: t <= _MAX_UPDATES, f"at most {_MAX_UPDATES:,}, as each step is summed"
+    )
+    return np.asarray(t).astype(np.int64)
+
+
+def _longest_step(L: ArrayLike, rho: ArrayLike) -> np.ndarray:
     require_positive(L=L)
     require_non_negative(rho=rho)
-    return 1 / (float(L) * (1 + float(rho)))
+    L, rho = _floats(L, rho)
+    return 1 / (L * (1 + rho))
 
 
 def _per_unit_step(
-    start: float, noise: float, schedule: optax.ScalarOrSchedule, t: ArrayLike, longest: float
+    start: np.ndarray,
+    noise: np.ndarray,
+    schedule: optax.ScalarOrSchedule,
+    t: ArrayLike,
+    longest: np.ndarray,
 ) -> np.ndarray:
     """(start + noise·Σ η²)/Σ η."""
-    total = _unroll(start, lambda eta: (1.0, float(noise) * eta**2), schedule, t, longest)
+    t, limit = _updates(t), longest.min(initial=np.inf)
+    squares = _unroll(0.0, lambda eta: (1.0, eta**2), schedule, t, limit)
+    steps = _unroll(0.0, lambda eta: (1.0, eta), schedule, t, limit)
     with np.errstate(divide="ignore"):
-        return total / _unroll(0.0, lambda eta: (1.0, eta), schedule, t, longest)
+        return (start + noise * squares) / steps * np.ones_like(longest)
 
 
 def _unroll(
     start: float,
     coefficients: Callable[[np.ndarray], tuple[ArrayLike, np.ndarray]],
     schedule: optax.ScalarOrSchedule,
-    t: ArrayLike,
+    t: np.ndarray,
     longest: float,
 ) -> np.ndarray:
     """x_t, where x_0 = start, x_s = a·x_{s−1} + b and (a, b) = coefficients(η_s)."""
-    require_count(t=t)
-    require(
-        "t", t, lambda t: t <= _MAX_UPDATES, f"at most {_MAX_UPDATES:,}, as each step is summed"
-    )
-    t = np.asarray(t).astype(np.int64)
+    if not callable(schedule) and np.ndim(schedule):
+        raise ValueError(
+            "schedule must be one step size or a function of the count. For a list of steps, "
+            "pass lambda count: jnp.asarray(steps)[count]."
+        )
     result, last = np.empty(t.shape), int(t.max(initial=0))
     # The slack admits a step that was set to the limit and then rounded to float32.
     allowed = lambda eta: (eta >= 0) & (eta <= longest * (1 + 1e-6))  # noqa: E731
@@ -186,4 +223,4 @@ def _unroll(
         x = linalg.solve_banded((1, 0), bands, np.append(start, b))
         here = (t > done) & (t <= done + len(b))
         result[here], start = x[t[here] - done], x[-1]
-    return result[()]
+    return result
