@@ -107,9 +107,11 @@ def multiclass_exponential(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     eta = _floating(logits)
     y = _class_weights(labels, eta.shape).astype(eta.dtype)
     # The double sum over pairs of classes factorises. Measuring from η_y avoids overflow.
-    half_margins = (eta - jnp.sum(y * eta, axis=-1, keepdims=True)) / 2
-    pairs = _weighted_exp(y, -half_margins).sum(axis=-1) * jnp.exp(half_margins).sum(axis=-1)
-    return pairs - y.sum(axis=-1)
+    half_margins = (eta - jnp.sum(y * _where_weighted(y, eta), axis=-1, keepdims=True)) / 2
+    falling, rising = _weighted_exp(y, -half_margins).sum(axis=-1), jnp.exp(half_margins)
+    # For a one-hot row this is exactly 0; taken apart, it cannot round a small loss away.
+    own = falling * jnp.sum(y * _where_weighted(y, rising), axis=-1) - y.sum(axis=-1)
+    return falling * jnp.sum((1 - y) * rising, axis=-1) + own
 
 
 def _class_weights(labels: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -124,13 +126,17 @@ def _class_weights(labels: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
         )
     classes = np.arange(shape[-1])
     require("labels", labels, lambda y: np.isin(y, classes), f"class numbers below {shape[-1]}")
-    one_hot = y[..., None] == classes
-    return jnp.where(one_hot.any(axis=-1, keepdims=True), one_hot, jnp.nan)
+    one_hot = y[..., None] == jax.lax.broadcasted_iota(y.dtype, shape, len(shape) - 1)
+    return jnp.where(one_hot.any(axis=-1, keepdims=True), one_hot.astype(y.dtype), jnp.nan)
 
 
 def _weighted_exp(weight: jax.Array, x: jax.Array) -> jax.Array:
     """weight·exp(x), which is 0 where the weight is, even if exp(x) would overflow."""
-    return weight * jnp.exp((weight != 0) * x)
+    return weight * jnp.exp(_where_weighted(weight, x))
+
+
+def _where_weighted(weight: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(weight != 0, x, 0)
 
 
 def _in_unit_interval(y: np.ndarray | jax.Array) -> np.ndarray | jax.Array:

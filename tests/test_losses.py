@@ -97,6 +97,13 @@ def test_bad_labels_never_give_a_number(loss, logits, labels):
     np.testing.assert_array_equal(np.isnan(jax.jit(loss)(logits, labels)), [False, True])
 
 
+def test_multiclass_keeps_small_losses_and_allows_masked_classes():
+    logits = jnp.array([[40.0, 0, 0], [1, 0, -jnp.inf]])
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        values = losses.multiclass_exponential(logits, jnp.zeros(2, int))
+    np.testing.assert_allclose(values, [2 * np.exp(-20), np.exp(-0.5)], rtol=1e-6)
+
+
 def test_multiclass_labels_of_the_wrong_shape_are_refused():
     with pytest.raises(ValueError, match="one class number"):
         losses.multiclass_exponential(np.zeros((4, 3)), np.zeros((4, 1)))
