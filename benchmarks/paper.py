@@ -9,8 +9,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import paper_a, paper_b, paper_figures
+from benchmarks.timing import RESULTS
 
-ROOT = Path(__file__).parents[1]
+FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 STAGES = ["timing", "a", "b", "rules", "figures"]
 
 
@@ -22,7 +23,7 @@ def main(argv=None):
     options = parser.parse_args(argv)
     quick = options.quick
     output = options.output or (Path(tempfile.mkdtemp(prefix="ccsgd-paper-")) if quick else None)
-    results, figures = output or ROOT / "benchmarks/results", output or ROOT / "docs/figures"
+    results, figures = output or RESULTS, output or FIGURES
     for folder in (results, figures):
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -47,6 +47,10 @@ def _squared_errors(estimates):
     return np.sum((np.asarray(estimates, float) - problems.A_TRUTH) ** 2, axis=-1)
 
 
+def _slope(updates, mse):
+    return np.polyfit(np.log(updates), np.log(mse), 1)[0]
+
+
 def _with_simex(estimates):
     """Replaces the fits at each noise level by their extrapolations; also the failures."""
     simex, failed = baselines.simex_estimates(np.moveaxis(estimates["SIMEX"], -2, 0))
@@ -55,7 +59,7 @@ def _with_simex(estimates):
 
 def timing(quick):
     methods = {"CCSGD": _method(corrected_gradient(PROBLEM))} | _rivals(quick)
-    return time_runs(PROBLEM, methods, _size(quick)[1], repeats=1 if quick else 7)
+    return time_runs(PROBLEM, methods, _size(quick)[1], quick)
 
 
 def asymptotic_biases(rows):
@@ -101,9 +105,7 @@ def run(quick, times):
             name: {
                 "mse": e.mean(axis=1).tolist(),
                 "standard_error": e[-1].std(ddof=1) / np.sqrt(len(seeds)),
-                "slope": np.polyfit(np.log(checkpoints[decade]), np.log(e[decade].mean(axis=1)), 1)[
-                    0
-                ],
+                "slope": _slope(checkpoints[decade], e[decade].mean(axis=1)),
             }
             for name, e in errors.items()
         }

@@ -54,7 +54,7 @@ def timing(quick):
         for name, method in _methods(quick).items()
         if not quick or name in ("CCSGD", "SIMEX", "textbook")
     }
-    return time_runs(PROBLEM, methods, _updates(quick), repeats=1 if quick else 7)
+    return time_runs(PROBLEM, methods, _updates(quick), quick)
 
 
 @jax.jit

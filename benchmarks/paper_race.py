@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ import ccsgd_jax as ccsgd
 from benchmarks import baselines
 from benchmarks.problems import Rows
 from benchmarks.textbook import textbook_loss
+from benchmarks.timing import compare
 
 CHUNK = 100  # updates between two looks at a run
 
@@ -162,24 +162,20 @@ def race(
 
 
 def time_runs(
-    problem: Problem, methods: dict[str, Method], updates: int, repeats: int
+    problem: Problem, methods: dict[str, Method], updates: int, quick: bool
 ) -> dict[str, dict[str, float]]:
     """The median seconds of one whole run on rows already in memory, interleaving the methods."""
+
+    def run(name, params, batches, key, settings):
+        method, setting = methods[name], settings[name]
+        return _advance(method)(method.start(params, key, setting), batches, key, setting)
+
     key = jax.random.key(0)
-    params, batches = problem.init(key), problem.batches(key, updates)
-    calls, times = {}, {}
-    for name, method in methods.items():
-        setting = jnp.asarray(method.setting)
-        arguments = method.start(params, key, setting), batches, key, setting
-        start = time.perf_counter()
-        calls[name] = jax.jit(_advance(method)).lower(*arguments).compile(), arguments
-        times[name] = {"compile": time.perf_counter() - start, "run": []}
-    for _ in range(repeats):
-        for name, (compiled, arguments) in calls.items():
-            start = time.perf_counter()
-            jax.block_until_ready(compiled(*arguments))
-            times[name]["run"].append(time.perf_counter() - start)
-    return {name: {**t, "run": float(np.median(t["run"]))} for name, t in times.items()}
+    settings = {name: jnp.asarray(method.setting) for name, method in methods.items()}
+    arguments = problem.init(key), problem.batches(key, updates), key, settings
+    runs = {name: functools.partial(run, name) for name in methods}
+    times = compare(runs, *arguments, budget=0 if quick else 10)
+    return {name: {"compile": t.compile_seconds, "run": t.seconds} for name, t in times.items()}
 
 
 def log_checkpoints(updates: float, count: int = 46) -> np.ndarray:

@@ -6,7 +6,6 @@ python -m benchmarks.streaming [--quick] [--only poisson a timing]
 import argparse
 import functools
 import json
-import time
 from pathlib import Path
 
 import jax
@@ -17,6 +16,7 @@ from tqdm import tqdm
 
 import ccsgd_jax as ccsgd
 from benchmarks import problems
+from benchmarks.timing import RESULTS, compare
 from ccsgd_jax.streaming import intervals, plug_in, random_scaling
 
 CHUNK = 100
@@ -139,18 +139,11 @@ def timing(quick):
         w = jax.random.normal(jax.random.key(0), (updates, 64, size))
         batches, start = problems.Rows(None, w, w[..., 0]), jnp.zeros(size)
         calls = {
-            name: functools.partial(
-                jax.jit(functools.partial(advance, o)), (start, o.init(start)), batches
-            )
+            name: lambda start, batches, o=o: advance(o, (start, o.init(start)), batches)
             for name, o in optimizers.items()
         }
-        seconds = {name: [] for name in calls}
-        for _ in range(4):
-            for name, call in calls.items():
-                began = time.perf_counter()
-                jax.block_until_ready(call())
-                seconds[name].append(time.perf_counter() - began)
-        result[size] = {name: np.median(s[1:]) / updates * 1e6 for name, s in seconds.items()}
+        times = compare(calls, start, batches)
+        result[size] = {name: time.seconds / updates * 1e6 for name, time in times.items()}
     return result
 
 
@@ -162,7 +155,7 @@ def main(argv=None):
     parser.add_argument("--only", nargs="+", choices=stages, default=list(stages))
     parser.add_argument("--output", type=Path, help="default: benchmarks/results, or none if quick")
     options = parser.parse_args(argv)
-    output = options.output or (None if options.quick else Path(__file__).parent / "results")
+    output = options.output or (None if options.quick else RESULTS)
     for name in options.only:
         text = json.dumps(stages[name](options.quick), indent=1, ensure_ascii=False)
         print(text)
