@@ -56,7 +56,7 @@ def chain_cases() -> Iterator[Case]:
         ("poisson 200", 1024, 100),
         ("silu 8-32-1", 64, 300),
         ("tanh 32-128-128-1", 1024, 10),
-        ("silu 256-1024-1024-1", 64, 5),
+        ("silu 256-1024-1024-1", 64, 20),
     ]:
         model = step.MODELS[name]
         yield (
@@ -156,7 +156,7 @@ def run(quick: bool = False, only: str | None = None) -> None:
         rows = []
         for case, functions, arguments in PARTS[part]():
             print(f"{case:48}{'compile s':>10}{'µs':>12}{'peak MB':>10}")
-            for name, time in timing.compare(functions, *arguments, budget=0.5).items():
+            for name, time in timing.compare(functions, *arguments, budget=1.5).items():
                 rows.append({"case": case, "name": name, **time._asdict()})
                 figures = f"{time.compile_seconds:10.2f}{time.seconds * 1e6:12,.0f}"
                 print(f"  {name:46}{figures}{time.peak_bytes / 1e6:10.2f}", flush=True)

@@ -202,12 +202,10 @@ def _device_mean(tree: Any, axes: tuple[Hashable, ...]) -> Any:
     return lax.pmean(jax.tree.map(lambda x: _varying(jnp.asarray(x) * 1.0, axes), tree), axes)
 
 
-def _watched(gradient: jax.Array) -> list[jax.Array]:
-    """The entries to test for finiteness. A bad factor spoils a product's whole row or column."""
-    sharded = any(jax.typeof(gradient).sharding.spec)
-    if gradient.ndim < 2 or gradient.size <= _WATCHED_IN_FULL or sharded:
-        return [gradient]
-    return [gradient[0], gradient[..., 0]]
+def _watched(gradient: jax.Array) -> jax.Array:
+    """The entries to test. A bad cotangent spoils whole columns, and a bad activation the loss."""
+    large = gradient.ndim > 1 and gradient.size > _WATCHED_IN_FULL
+    return gradient[0] if large and not any(jax.typeof(gradient).sharding.spec) else gradient
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -215,7 +213,7 @@ def _advance(
     state: CorrectionState, gradients: Any, exact: bool, loss: Any, controlled: Any, heavy: Any
 ) -> CorrectionState:
     loss = lax.stop_gradient(loss).astype(jnp.float32)
-    watched = [part for leaf in jax.tree.leaves(gradients) for part in _watched(leaf)]
+    watched = map(_watched, jax.tree.leaves(gradients))
     finite = jnp.isfinite(sum((jnp.sum(part.real, dtype=jnp.float32) for part in watched), loss))
     share = 1 / jnp.clip(state.count - state.nonfinite + 1, 1, _MEMORY).astype(jnp.float32)
 

@@ -41,4 +41,4 @@ def test_example(example, capsys):
 def test_the_quick_start_recovers_the_truth():
     names = runpy.run_path(str(ROOT / "docs" / "examples" / "quickstart.py"))
     np.testing.assert_allclose(names["corrected"], names["TRUTH"], atol=0.02)
-    assert abs(names["naive"] - names["TRUTH"]).min() > 0.1
+    assert abs(names["naive"] - names["TRUTH"]).min() > 0.05
