@@ -187,8 +187,8 @@ def clean_risk(
         >>> def loss_fn(slope, x, y):
         ...     return (slope * x - y) ** 2
         >>> risk = ccsgd.clean_risk(loss_fn, 2.0, z + u, (2 * z,), omega=1.0)
-        >>> print(f"{risk.value:.1f} ± {risk.standard_error:.2f}")  # the noisy risk is 4
-        0.0 ± 0.06
+        >>> print(f"{risk.value:.2f} ± {risk.standard_error:.2f}")  # clean: 0, noisy: 4
+        -0.05 ± 0.06
     """
     check_options(rule, growth)
     require_count(draws=draws, batch_size=batch_size)

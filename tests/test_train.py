@@ -64,6 +64,13 @@ def test_noise_that_differs_by_row_stays_with_its_rows():
     assert result.params == pytest.approx(2, abs=0.08)
 
 
+def test_rows_may_bring_their_own_keys():
+    jittered = lambda slope, x, y, keys: squares(
+        slope, x, y + jax.vmap(jax.random.normal)(keys) / 9
+    )
+    assert train(jittered, args=(Y, jax.random.split(jax.random.key(0), ROWS))).params == TWO
+
+
 def test_replicates_may_be_missing():
     readings = Z[:, None] + 0.5 * np.stack([U, E], 1)
     readings[::3, 1] = np.nan

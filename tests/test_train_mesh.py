@@ -1,14 +1,12 @@
 """Sharding changes where `train` runs, not what it finds. As a script, this file is one worker."""
 
 import json
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import processes
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -67,27 +65,11 @@ def test_a_batch_must_divide_among_the_devices():
 
 
 def test_two_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    workers = [
-        subprocess.Popen([sys.executable, __file__, address, str(rank)], stdout=subprocess.PIPE)
-        for rank in range(2)
-    ]
-    try:
-        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    for output in outputs:
-        np.testing.assert_allclose(json.loads(output.splitlines()[-1]), [solve()] * 2, atol=1e-5)
+    for output in processes.run_two(__file__):
+        np.testing.assert_allclose(output, [solve()] * 2, atol=1e-5)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_disable_most_optimizations", True)
-    address, rank = sys.argv[1:]
-    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    processes.join()
     mesh = jax.make_mesh((4,), ("rows",))
     print(json.dumps([solve(mesh), solve(mesh, sharded=True)]))

@@ -96,7 +96,7 @@ def train(
     random = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
     devices = mesh.size if mesh else 1
     if isinstance(validation, numbers.Real):
-        require_probability(validation=validation)
+        require_probability(validation=float(validation))
     elif not isinstance(validation, tuple | list):
         raise TypeError("validation must be a share of the rows, or a tuple (inputs, *args).")
     feed: Feed
@@ -147,7 +147,7 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
             RuntimeWarning,
             stacklevel=3,
         )
-    if chosen.floor - chosen.risk.value > 4 * chosen.risk.standard_error and exact:
+    if exact and chosen.impossible and chosen.risk.value < -4 * chosen.risk.standard_error:
         warnings.warn(
             f"The loss is never negative, but its clean risk is estimated at {chosen.risk}. omega "
             "is probably larger than the true error, and the correction then overshoots.",

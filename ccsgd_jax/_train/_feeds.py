@@ -150,7 +150,7 @@ class Stream(Feed):
         ahead += _read_ahead(batches, min(affordable, 10 * _MOST_HELD_OUT))
         self.opened: Iterator[Arrays] | None = itertools.chain(ahead, batches)
         self.batch_size, rows = batch_size or len(ahead[0][0]), _joined(ahead)
-        inputs, *own_args = self.structure.unflatten(rows)
+        inputs, *own_args = jax.tree.unflatten(self.structure, rows)
         self.sample = read_table(inputs, (*own_args, *args), omega)
         if len(self.sample.by_row) != len(rows):
             raise ValueError(

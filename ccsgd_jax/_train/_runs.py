@@ -65,7 +65,7 @@ class Trainer:
     Attributes:
         kind: the loss's class; None if no noise reaches it.
         history: every check so far.
-        steps: the steps in the longest run so far.
+        steps: the steps in a whole run; for a stream, in the longest so far.
         skipped: how many plain gradients were not finite.
     """
 
@@ -81,8 +81,9 @@ class Trainer:
         self.stepper, self.constants, self.feed = stepper, constants, feed
         self.task, self.random, self.progress = stepper.task, random, progress
         self.history: list[Record] = []
-        self.steps = self.skipped = 0
-        self.kind, self._has_frequency_limit = None, False
+        self.steps, self.skipped = feed.steps or 0, 0
+        self.kind: Kind | None = None
+        self._has_frequency_limit = False
         if self.task.is_noisy:
             jax.eval_shape(lambda *arrays: self._classify(*arrays), start, feed.batch, constants)
         exact = self.kind is None or (self.kind <= Kind.EXPONENTIAL and not self.too_fast(start))
@@ -148,8 +149,8 @@ class Trainer:
             )
         terms = self._scorer.terms(self.yardstick, weights)
         # Losses have no declared lower bound, but most are never negative.
-        too_low = Risk.of(terms).value < 0 <= self._scorer.terms(None, weights).min()
-        return Checkpoint(candidate, step, weights, terms, 0 if too_low else -math.inf)
+        impossible = Risk.of(terms).value < 0 <= self._scorer.terms(None, weights).min()
+        return Checkpoint(candidate, step, weights, terms, impossible)
 
     def _check(self, run: Run, step: int) -> Checkpoint:
         checkpoint = self.score(run.candidate, step, run.state.average.average.value)

@@ -41,7 +41,7 @@ class Search:
 
     def __init__(self, trainer: Trainer, start: Any, epochs: int) -> None:
         self.trainer, kind = trainer, trainer.kind
-        exact = [EXACT] if kind is not None and trainer.yardstick.exact else []
+        exact: list[Candidate] = [EXACT] if kind is not None and trainer.yardstick.exact else []
         controllable = kind is not None and kind > Kind.POLYNOMIAL
         others = [] if trainer.feed.repeatable else exact + [DEFAULT, _cautious(1)] * controllable
         naive, *runs = trainer.run([NAIVE, *others], start)

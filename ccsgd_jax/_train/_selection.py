@@ -41,14 +41,14 @@ class Checkpoint:
 
     Attributes:
         terms: an independent estimate of its risk from each group of held-out rows.
-        floor: the least that its risk can be. An estimate below it earns nothing.
+        impossible: whether the estimate is negative, though the loss never is.
     """
 
     candidate: Candidate
     step: int
     weights: Any
     terms: np.ndarray
-    floor: float = -math.inf
+    impossible: bool = False
 
     @functools.cached_property
     def risk(self) -> Risk:
@@ -62,10 +62,15 @@ class Checkpoint:
         """
         if math.isnan(self.risk.value) or math.isnan(other.risk.value):
             return not math.isnan(self.risk.value)
-        gap = max(self.risk.value, self.floor) - max(other.risk.value, other.floor)
+        usual = other.risk.standard_error
+        # An estimate earns nothing for being further below zero than chance explains.
+        floor = -3 * min(self.risk.standard_error, usual)
+        mine, theirs = (
+            max(c.risk.value, floor) if c.impossible else c.risk.value for c in (self, other)
+        )
+        if math.isinf(usual):
+            return mine <= theirs
         error = Risk.of(self.terms - other.terms).standard_error
-        if math.isinf(usual := other.risk.standard_error):
-            return gap <= 0
         # Nearly equal models differ by nearly nothing, however significantly.
         doubt = min(max(error, usual / 4), usual) if benefit > 0 else error
-        return gap + 2 * max(error - usual, 0) <= benefit * doubt
+        return mine - theirs + 2 * max(error - usual, 0) <= benefit * doubt

@@ -1,10 +1,8 @@
 import json
-import socket
-import subprocess
-import sys
 
 import jax
 import numpy as np
+import processes
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
@@ -44,26 +42,11 @@ def test_sharded_inputs_inside_the_users_mesh_context():
 
 
 def test_two_processes():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    workers = [
-        subprocess.Popen([sys.executable, __file__, address, str(rank)], stdout=subprocess.PIPE)
-        for rank in range(2)
-    ]
-    try:
-        outputs = [worker.communicate(timeout=600)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    for output in outputs:
-        assert_allclose(json.loads(output.splitlines()[-1]), [solve(9000)] * 2, rtol=1e-9)
+    for output in processes.run_two(__file__):
+        assert_allclose(output, [solve(9000)] * 2, rtol=1e-9)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    address, rank = sys.argv[1:]
-    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    processes.join()
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
     print(json.dumps([solve(9000, mesh), solve(9000, mesh, by_row(mesh))]))
