@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from ccsgd_jax._inference._additivity import Reduction, find_reduction
 from ccsgd_jax._inference._equations import FitError
 from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
-from ccsgd_jax._inference._layout import as_arrays, flatten
+from ccsgd_jax._inference._layout import flatten, in_float64
 from ccsgd_jax._inference._naive import minimise
 from ccsgd_jax._inference._newton import Box
 from ccsgd_jax._inference._prediction import TreeModel
@@ -68,7 +68,7 @@ def fit(
         0.6 0.8
     """
     # A list of numbers is one array, but a list of arrays is several arguments.
-    args = as_arrays(args)
+    args = in_float64(args)
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")

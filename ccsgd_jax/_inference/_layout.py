@@ -4,16 +4,16 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from ccsgd_jax._arrays import is_array, is_opaque
+from ccsgd_jax._arrays import as_arrays, is_array, is_opaque
 
 
-def as_arrays(tree: Any, *, parameters: bool = False) -> Any:
+def in_float64(tree: Any, *, parameters: bool = False) -> Any:
     """`tree` with its numeric lists, tables and arrays as NumPy arrays, and floats as float64.
 
     Integers stay integers unless they are `parameters`. A module's own numbers, such as a dropout
@@ -27,14 +27,13 @@ def as_arrays(tree: Any, *, parameters: bool = False) -> Any:
             not node.is_fully_addressable or jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key)
         ):
             return node
-        if not (isinstance(node, list | numbers.Number) or hasattr(node, "__array__")):
+        if not isinstance(node, numbers.Number | np.generic | np.ndarray | jax.Array):
             return jax.tree.map(lambda leaf: convert(leaf) if is_array(leaf) else leaf, node)
         array = np.asarray(node)
-        if array.dtype.kind in "biu" and not (parameters or np.ma.is_masked(node)):
-            return array
-        return as_floats(node, "Every array")
+        whole = array.dtype.kind in "biu" and not parameters
+        return array if whole else as_floats(array, "Every array")
 
-    return jax.tree.map(convert, tree, is_leaf=lambda n: is_opaque(n) or _is_list_of_numbers(n))
+    return jax.tree.map(convert, as_arrays(tree), is_leaf=is_opaque)
 
 
 def as_floats(values: Any, name: str) -> np.ndarray:
@@ -51,16 +50,25 @@ def as_floats(values: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} must hold real numbers, but: {error}") from None
 
 
-def _is_list_of_numbers(node: Any) -> bool:
-    first = node
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if not (isinstance(node, list) and isinstance(first, numbers.Number)):
-        return False
-    try:
-        return np.asarray(node).dtype.kind in "biuf"
-    except ValueError:  # A ragged list, such as [bias, weights], is a pytree.
-        return False
+def in_order_of(columns: Iterable[Any], omega: Any) -> Any:
+    """A Series of variances or a DataFrame of covariances, matched to `columns` by its labels.
+
+    Labels that name none of the columns, such as 0, 1, ..., are read by position.
+    """
+    columns = [str(name) for name in columns]
+    if not hasattr(omega, "iloc"):
+        return omega
+    axes = [[str(label) for label in axis] for axis in omega.axes]
+    if not set(columns).intersection(axes[-1]):
+        return omega
+    if omega.ndim == 2 and set(columns).isdisjoint(axes[0]):
+        axes[0] = axes[1]
+    if not all(labels.count(name) == 1 for labels in axes for name in columns):
+        raise ValueError(
+            f"omega is labelled {axes[-1][:30]}, but each of the columns {columns[:30]} must be "
+            "among its labels once. Give 0 for a column without error."
+        )
+    return omega.to_numpy()[np.ix_(*([labels.index(name) for name in columns] for labels in axes))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +96,7 @@ class Layout:
 
 def flatten(params: Any) -> tuple[np.ndarray, Layout, list[str]]:
     """The flat vector, its layout, and a name for each entry."""
-    named, structure = jax.tree.flatten_with_path(as_arrays(params, parameters=True))
+    named, structure = jax.tree.flatten_with_path(in_float64(params, parameters=True))
     arrays = [(path, np.asarray(leaf)) for path, leaf in named if is_array(leaf)]
     flat = np.concatenate([np.zeros(0), *(leaf.ravel() for _, leaf in arrays)])
     if not (flat.size and np.isfinite(flat).all()):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax._inference._layout import Layout, as_arrays
+from ccsgd_jax._inference._layout import Layout, in_float64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class TreeModel:
                 "`fit` knows only the loss. Pass the function that predicts, as in "
                 "result.predict(inputs, model=lambda params, inputs: ...)."
             )
-        inputs = as_arrays(inputs)
+        inputs = in_float64(inputs)
 
         def mean(theta: jax.Array) -> jax.Array:
             return function(self.layout.unflatten(theta), jax.tree.map(_on_device, inputs))

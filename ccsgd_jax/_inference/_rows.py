@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ccsgd_jax._inference._layout import as_arrays
+from ccsgd_jax._inference._layout import in_float64
 from ccsgd_jax._rows import Skeleton, mesh_of_rows, replicate
 
 _LARGEST_CHUNK = 2048
@@ -132,4 +132,4 @@ class _LocalBlocks:
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         first = rows[0] - rows[0] % self.block
-        return as_arrays(self.blocks[first][rows - first])
+        return in_float64(self.blocks[first][rows - first])

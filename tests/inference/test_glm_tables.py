@@ -60,10 +60,18 @@ def test_missing_rows_are_dropped_and_counted(data):
 
 def test_a_dot_and_a_labelled_covariance(data):
     omega = pd.DataFrame([[5, 50], [30, 5]], index=["x", "v"], columns=["v", "x"])
-    result = ccsgd.glm("y ~ .", data[["y", "x", "v"]], omega=omega)
-    assert_allclose(
-        result.params, ccsgd.glm("y ~ x + v", data, omega={("x", "v"): [[50, 5], [5, 30]]}).params
-    )
+    expected = ccsgd.glm("y ~ x + v", data, omega={("x", "v"): [[50, 5], [5, 30]]}).params
+    for labelled in [omega, {("x", "v"): omega}, {("v", "x"): omega}]:
+        assert_allclose(ccsgd.glm("y ~ .", data[["y", "x", "v"]], omega=labelled).params, expected)
+    loss = lambda p, w, y: (p[0] + w["table"] @ p[1:] - y) ** 2
+    inputs = {"table": data[["x", "v"]]}
+    general = ccsgd.fit(loss, [0, 0, 0], inputs, data.y, omega={"table": omega})
+    assert_allclose(general.params, expected)
+    variances = pd.Series({"v": 30, "x": 50})
+    joint = ccsgd.glm("y ~ x + v", data, omega={("x", "v"): variances})
+    assert_allclose(joint.params, ccsgd.glm("y ~ x + v", data, omega=variances).params)
+    with pytest.raises(ValueError, match="among its labels"):
+        ccsgd.glm("y ~ x + v", data, omega={("x", "v"): variances.rename({"v": "w"})})
 
 
 @pytest.mark.parametrize(

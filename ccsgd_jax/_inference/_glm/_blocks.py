@@ -11,7 +11,7 @@ import pandas as pd
 from ccsgd_jax._arguments import require_non_negative
 from ccsgd_jax._inference._glm._table import Table
 from ccsgd_jax._inference._laws import row_covariances, select_rows
-from ccsgd_jax._inference._layout import as_floats
+from ccsgd_jax._inference._layout import as_floats, in_order_of
 from ccsgd_jax._inference._pooled import Pooled
 from ccsgd_jax.noise import Gaussian, Law
 
@@ -121,7 +121,7 @@ def _block(columns: tuple[str, ...], error: Any, table: Table) -> Block:
             return Block(columns, values, variances=table.numbers(error, f"omega[{columns[0]!r}]"))
         error = as_floats(error, f"omega[{columns[0]!r}]").reshape(())
     try:
-        law = error if isinstance(error, Law) else Gaussian(error)
+        law = error if isinstance(error, Law) else Gaussian(in_order_of(columns, error))
         if values.ndim == 1 and any(np.ndim(leaf) > 1 for leaf in jax.tree.leaves(law)):
             values = values[:, None]
         law.components(values)  # type: ignore[arg-type]
