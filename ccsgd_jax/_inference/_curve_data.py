@@ -38,6 +38,13 @@ class Curve:
     def loss(self, params: jax.Array, x: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
         return weights * (self(params, x) - y) ** 2
 
+    def loss_apart(
+        self, params: jax.Array, x: jax.Array, y: jax.Array, weights: jax.Array, exact: Any
+    ) -> jax.Array:
+        """`f` gets a tuple of inputs, so that the `exact` ones may be compared or be indices."""
+        inputs = tuple(exact.get(position, column) for position, column in enumerate(x.T))
+        return weights * (jnp.reshape(self.f(inputs, *params), len(x)) - y) ** 2
+
 
 def read_points(x: Any, y: Any, x_err: Any) -> tuple[np.ndarray, np.ndarray, Law, bool]:
     """x with its rows first, y, its error's law, and whether the user's x has its rows last."""
@@ -56,6 +63,18 @@ def read_points(x: Any, y: Any, x_err: Any) -> tuple[np.ndarray, np.ndarray, Law
     rows_last = x.ndim == 2 and x.shape[1] == len(y) and not replicates
     x = np.ascontiguousarray(x.T if rows_last else x)
     return x, y, _law(x_err, x.shape, rows_last), rows_last or x.ndim == 3
+
+
+def off_the_origin(x: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Move a 0 without error, among values with error, by far less than rounding.
+
+    The complex form of a power or a root has no value at 0, although the real one has.
+    """
+    if not (variances == 0).any():
+        return x
+    columns = x.reshape(len(x), -1)
+    stuck = (columns == 0) & (variances == 0) & variances.any(axis=0)
+    return np.where(stuck, 1e-60 * np.abs(columns).max(axis=0), columns).reshape(x.shape)
 
 
 def _law(x_err: Any, shape: tuple[int, ...], rows_last: bool) -> Law:

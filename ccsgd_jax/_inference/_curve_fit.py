@@ -1,5 +1,6 @@
 """`curve_fit`: a curve through points with errors in x and y."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,14 @@ import jax
 import numpy as np
 
 from ccsgd_jax._arguments import require_non_negative
-from ccsgd_jax._inference._curve_data import Curve, read_errors, read_parameters, read_points
+from ccsgd_jax._continuation import NotAnalyticError
+from ccsgd_jax._inference._curve_data import (
+    Curve,
+    off_the_origin,
+    read_errors,
+    read_parameters,
+    read_points,
+)
 from ccsgd_jax._inference._curve_weights import Tangent, Variances, inverse_variances, tangent
 from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
 from ccsgd_jax._inference._laws import row_covariances
@@ -16,12 +24,15 @@ from ccsgd_jax._inference._layout import flatten
 from ccsgd_jax._inference._loss_equations import LossEquations
 from ccsgd_jax._inference._naive import minimise
 from ccsgd_jax._inference._newton import Box
+from ccsgd_jax._inference._objective import Objective
 from ccsgd_jax._inference._plots import Points
 from ccsgd_jax._inference._prediction import TreeModel
 from ccsgd_jax._inference._replicates import lone_readings
 from ccsgd_jax._inference._result import FitResult
+from ccsgd_jax._inference._rows import Rows
 from ccsgd_jax._inference._sandwich import cluster_codes, sandwich
 from ccsgd_jax._inference._setup import gather_rows, trace
+from ccsgd_jax.noise import Law
 
 # Any weights give a consistent fit, so they need not be iterated far.
 _REWEIGHTINGS = 5
@@ -79,19 +90,22 @@ def curve_fit(
     with jax.enable_x64(True):
         start, layout, _ = flatten(start)
         rows = gather_rows(x, (), law)
-        model = functools.partial(tangent, trace(curve, layout, start, rows, f), rows)
         variances = Variances(known, row_covariances(rows.tree[0][0], x), scatter)
+        by_input = np.diagonal(variances.of_x, axis1=1, axis2=2)
+        if not law.reads_replicates and (moved := off_the_origin(x, by_input)) is not x:
+            x, rows = moved, gather_rows(moved, (), law)
+        model = functools.partial(tangent, trace(curve, layout, start, rows, f), rows)
         weights = inverse_variances(known)
         theta = _least_squares(model, y, weights, start, box)
-        objective = trace(curve.loss, layout, start, gather_rows(x, (y, weights), law), f)
+        objective, extra = _traced_loss(curve, x, y, law, start, by_input)
         weighting = variances.reweigh(model(theta), ~box.touches(theta), weights, y)
         for _ in range(_REWEIGHTINGS):
             weights = weighting.weights
-            rungs = ladder(objective, gather_rows(x, (y, weights), law), start)
+            rungs = ladder(objective, gather_rows(x, (y, weights, *extra), law), start)
             naive = minimise(rungs[0].equations, theta, box, names)
             root, theta = climb(rungs, naive, box), naive.theta
             assert isinstance(root.equations, LossEquations)
-            squares = root.equations.losses(root.theta) / weights
+            squares = root.equations.losses(root.evaluated_at, naive.basis) / weights
             at, free = model(root.theta), ~box.touches(root.theta)
             weighting = variances.reweigh(at, free, weights, y, squares)
             if np.abs(np.log(weighting.weights / weights)).max() < _SETTLED:
@@ -110,6 +124,30 @@ def curve_fit(
         scatter=weighting.scatter,
         _points=Points(seen, y, x_sd, np.sqrt(known)) if seen.ndim == 1 else None,
     )
+
+
+def _traced_loss(
+    curve: Curve, x: np.ndarray, y: np.ndarray, law: Law, start: np.ndarray, by_input: np.ndarray
+) -> tuple[Objective, tuple[Any, ...]]:
+    """The weighted loss, and the arguments that it takes after y and the weights.
+
+    `by_input` holds the error variances, with a column for each input.
+    """
+
+    def traced(loss: Callable[..., Any], *extra: Any) -> tuple[Objective, Rows]:
+        rows = gather_rows(x, (y, np.ones(len(y)), *extra), law)
+        return trace(loss, flatten(start)[1], start, rows, curve.f), rows
+
+    objective, rows = traced(curve.loss)
+    exact = np.flatnonzero(~by_input.any(axis=0)).tolist()
+    if exact and curve.rows_last and x.ndim == 2:
+        try:
+            ladder(objective, rows, start)
+        except NotAnalyticError:
+            columns = {position: x[:, position] for position in exact}
+            with contextlib.suppress(TypeError, AttributeError):  # f may need a true array.
+                return traced(curve.loss_apart, columns)[0], (columns,)
+    return objective, ()
 
 
 def _least_squares(

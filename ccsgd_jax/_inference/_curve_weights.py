@@ -1,7 +1,7 @@
 """The weights of `curve_fit`: the inverse variance of each point's residual.
 
 A weight that depended on a point's own measured x would be correlated with its error, and bias
-the fit. So the curve's squared slope is averaged over all points.
+the fit. So the curve's squared slope is averaged over all points that have error.
 """
 
 import functools
@@ -13,6 +13,11 @@ import numpy as np
 from ccsgd_jax._inference._objective import Objective, compiled
 from ccsgd_jax._inference._rows import Chunk, Rows, chunk_size
 
+_POINTS_INTERACT = (
+    "The value of f at one point depends on the other points, as with x.mean(), x[0] or cumsum. "
+    "Compute such a number beforehand, and use it in f as a constant."
+)
+
 
 class Tangent(NamedTuple):
     """The curve at the measured points, and its derivatives by the parameters and by x."""
@@ -23,7 +28,11 @@ class Tangent(NamedTuple):
 
     def propagated(self, covariances: np.ndarray) -> np.ndarray:
         """The variance that x's error adds to each residual."""
-        slopes = self.by_inputs.T @ self.by_inputs / len(self.values)
+        # A point without error may sit where the slope is infinite, as 0 does for a square root.
+        noisy = np.diagonal(covariances, axis1=1, axis2=2) > 0
+        counts = np.maximum(noisy.mean(axis=0) * len(self.values), 1)
+        scaled = np.where(noisy, self.by_inputs, 0) / np.sqrt(counts)
+        slopes = scaled.T @ scaled
         return np.broadcast_to(np.tensordot(covariances, slopes), self.values.shape)
 
     def leverages(self, weights: np.ndarray, free: np.ndarray) -> np.ndarray:
@@ -36,7 +45,14 @@ def tangent(curve: Objective, rows: Rows, theta: np.ndarray) -> Tangent:
     """`curve` has the model itself in the place of a loss."""
     parts = [_tangent(curve, theta, chunk) for _, chunk in rows.chunks(chunk_size(64 * len(theta)))]
     table = np.concatenate(parts)[: rows.count]
-    return Tangent(table[:, 0], table[:, 1 : 1 + len(theta)], table[:, 1 + len(theta) :])
+    together, values, by_params, by_inputs = np.split(table, [1, 2, 2 + len(theta)], axis=1)
+    # Rounding is measured against the model's terms, which may nearly cancel.
+    with np.errstate(all="ignore"):
+        size = np.abs(values).max() + np.abs(by_params).max(axis=0) @ np.abs(theta)
+        interact = np.abs(together - values).max() > 1e-5 * size
+    if interact:
+        raise ValueError(_POINTS_INTERACT)
+    return Tangent(values[:, 0], by_params, by_inputs)
 
 
 @functools.partial(compiled, static_argnums=(0,))
@@ -48,7 +64,8 @@ def _tangent(objective: Objective, theta: jax.Array, chunk: Chunk) -> jax.Array:
         value, (by_params, by_inputs) = at(theta, x)
         return jax.numpy.hstack([value, by_params, by_inputs])
 
-    return jax.vmap(point)(law.observed(x))
+    seen = law.observed(x)
+    return jax.numpy.column_stack([objective.function(theta, seen), jax.vmap(point)(seen)])
 
 
 class Weighting(NamedTuple):

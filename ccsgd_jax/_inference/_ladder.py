@@ -34,13 +34,15 @@ class Rung:
     """Equations, and others that must agree with them. An exact rule needs none.
 
     An `unbiased` rule is random, and its error is part of the sandwich. It only has to be small.
-    If there are `witnesses`, one of them must hold as well.
+    If there are `witnesses`, one of them must hold as well. A `cautious` rule keeps its nodes
+    short of a pole, and is checked by a coarser one.
     """
 
     equations: LossEquations
     check: LossEquations | None = None
     unbiased: bool = False
     witnesses: tuple["Rung", ...] = ()
+    cautious: bool = False
 
     @np.errstate(all="ignore")  # A rule that overflows does not hold.
     def holds(self, theta: np.ndarray, share: float, basis: np.ndarray) -> bool:
@@ -64,6 +66,9 @@ class Rung:
         gap = math.sqrt(gap / len(theta) / rows) / error  # As a share of the scores' own spread.
         if self.unbiased:
             return gap <= 0.4  # Then the draws widen the intervals by at most 4%.
+        if self.cautious:
+            # The shift is the coarser rule's bias, which is five or more times this rule's.
+            return gap <= 0.2 and math.hypot(*shift) <= 0.4 * error * math.sqrt(len(theta))
         return gap <= min(0.05, 0.5 / math.sqrt(rows)) and math.hypot(*shift) <= 0.05 * error
 
 
@@ -116,11 +121,15 @@ def ladder(
             # Both see the same chunks.
             coarse, fine = (under(rules.Gauss(nodes), (pair[0] ** d + 1) // 2) for nodes in pair)
             rungs.append(Rung(coarse, fine))
+        if d == 1 and traits.gaussian and traits.kind == Kind.SINGULAR:
+            # Eight nodes reach 4.1 SDs, and four only 2.3.
+            rungs.insert(1, Rung(under(rules.Gauss(4), 2), under(rules.Gauss(3), 2), cautious=True))
     unbiased, witnesses = traits.kind <= Kind.EXPONENTIAL, []
     if not unbiased and (known := with_known_covariance(rows)):
         # Two readings have one contrast, so two sets of draws would agree even at a pole.
         twin = dataclasses.replace(objective, skeleton=known.skeleton)
-        unbiased, witnesses = True, ladder(twin, known, theta, reduction)
+        unbiased = True
+        witnesses = [rung for rung in ladder(twin, known, theta, reduction) if not rung.cautious]
     for repeats in () if rungs and not unbiased else (1, 8) if witnesses else (1, 8, 64):
         rule: rules.Rule = rules.MonteCarlo(8 * repeats)
         nodes = 8 * repeats
@@ -138,7 +147,8 @@ def climb(rungs: list[Rung], naive: Minimum, box: Box) -> Root:
         with contextlib.suppress(Unsound):
             return follow(rung.equations, naive, box, sound=rung.holds)
     failures = []
-    for rung in rungs[:2]:  # Short strides find how much could be corrected.
+    # Short strides find how much could be corrected. More draws would share the same witnesses.
+    for rung in rungs[: 1 if rungs[0].witnesses else 2]:
         try:
             return follow(rung.equations, naive, box, 1 / 16, rung.holds)
         except FitError as error:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -20,6 +20,8 @@ from ccsgd_jax.noise import Law
 
 # How many chunks are dispatched before the first result is awaited.
 _IN_FLIGHT = 16
+# Up to this many scores are kept from the latest evaluation, for the checks and the sandwich.
+_KEPT_SCORES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,7 @@ class LossEquations:
     rule: Any
     size: int
     seed: int = 0
+    _latest: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     @property
     def rows(self) -> int:
@@ -62,16 +65,27 @@ class LossEquations:
         for numbers, out in self._run(theta, share, basis, hessian=not alone):
             yield self.data.collect(numbers, out[0])
 
-    def losses(self, theta: np.ndarray) -> np.ndarray:
+    def losses(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """Each row's corrected loss."""
         losses = np.empty(self.rows)
-        for numbers, out in self._run(theta, 1.0, np.eye(len(theta))):
+        for numbers, out in self._run(theta, 1.0, basis):
             index, values = self.data.collect(numbers, out[1])
             losses[index] = values
         return losses
 
     def _run(
         self, theta: np.ndarray, share: float, basis: np.ndarray, hessian: bool = True
+    ) -> Iterable[tuple[np.ndarray, Any]]:
+        if not hessian or self.rows * len(theta) > _KEPT_SCORES:
+            return self._dispatch(theta, share, basis, hessian)
+        key = (theta.tobytes(), share, basis.tobytes())
+        if key not in self._latest:
+            self._latest.clear()
+            self._latest[key] = list(self._dispatch(theta, share, basis, hessian))
+        return self._latest[key]
+
+    def _dispatch(
+        self, theta: np.ndarray, share: float, basis: np.ndarray, hessian: bool
     ) -> Iterator[tuple[np.ndarray, Any]]:
         point, pending = np.vstack([theta, basis.T]), []
         for count, (numbers, chunk) in enumerate(self.data.chunks(self.size)):

@@ -38,12 +38,16 @@ class Unsound(FitError):
 
 @dataclasses.dataclass(frozen=True)
 class Root:
-    """A solution at the end of `path`, with the `evaluation` there in the naive fit's basis."""
+    """A solution at the end of `path`, with an `evaluation` in the naive fit's basis.
+
+    That is `evaluated_at` the point before Newton's last, negligible step.
+    """
 
     equations: Equations
     naive: Minimum
     box: Box
     path: Path
+    evaluated_at: np.ndarray
     evaluation: Evaluation
 
     @property
@@ -74,19 +78,20 @@ def follow(
         if found is None:
             stride /= 2
             continue
-        if not sound(found[0], share, naive.basis):
+        estimate, evaluated_at, evaluation = found
+        if not sound(evaluated_at, share, naive.basis):
             raise Unsound(_UNSOUND.format(int(100 * shares[-1])), _path(shares, estimates))
         shares.append(share)
-        estimates.append(found[0])
+        estimates.append(estimate)
         if share == 1.0:
-            return Root(equations, naive, box, _path(shares, estimates), found[1])
+            return Root(equations, naive, box, _path(shares, estimates), evaluated_at, evaluation)
         stride = min(2 * stride, longest)
     raise FitError(_NO_ROOT.format(int(100 * shares[-1])), _path(shares, estimates))
 
 
 def _correct(
     equations: Equations, theta: np.ndarray, share: float, naive: Minimum, box: Box
-) -> tuple[np.ndarray, Evaluation] | None:
+) -> tuple[np.ndarray, np.ndarray, Evaluation] | None:
     """Newton's method, abandoned as soon as it does not contract towards a stable root."""
     previous, basis = np.inf, naive.basis
     while (here := equations.evaluate(theta, share, basis)).finite:
@@ -105,7 +110,7 @@ def _correct(
         tolerance = NEGLIGIBLE if stalled or share < 1.0 else CONVERGED
         if step.length <= tolerance * error:
             runaway = share == 1.0 and _runs_away(step.theta, error, weakest, naive)
-            return None if runaway else (step.theta, here)
+            return None if runaway else (step.theta, theta, here)
         if stalled:
             return None
         theta, previous = step.theta, step.length

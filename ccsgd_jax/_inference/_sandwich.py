@@ -63,7 +63,7 @@ def sandwich(
     meat = root.evaluation.meat
     if codes is not None or inflation is not None or nuisance is not None:
         meat, totals = np.zeros_like(meat), np.zeros((clusters or 0, len(basis)))
-        for index, scores in root.equations.scores(root.theta, basis):
+        for index, scores in root.equations.scores(root.evaluated_at, basis):
             if inflation is not None:
                 scores = scores * inflation[index, None]
             if nuisance is not None:

@@ -134,6 +134,31 @@ def test_a_pole_is_harmless_only_far_from_the_data(rng, recovers):
         ccsgd.curve_fit(f, np.abs(rng.normal(z, 0.6)), rng.normal(f(z, 2, 0.3), 0.05), x_err=0.6)
 
 
+def test_a_logistic_curve_whose_poles_are_four_sds_away(rng, recovers):
+    f = lambda x, top, rate: top / (1 + jnp.exp(-rate * x))
+    z = rng.uniform(-3, 3, 20_000)
+    x, y = rng.normal(z, 0.5), rng.normal(3 / (1 + np.exp(-1.5 * z)), 0.1)
+    recovers(ccsgd.curve_fit(f, x, y, x_err=0.5), [3, 1.5])
+
+
+def test_a_power_law_through_an_exact_zero(rng):
+    z = np.linspace(0, 10, 30)
+    x, y, x_err = rng.normal(z, 0.05 * z), rng.normal(2 * z**0.6, 0.1), 0.05 * z
+    options = {"f": lambda x, a, b: a * x**b, "y_err": 0.1, "scatter": 0}
+    result = ccsgd.curve_fit(x=x, y=y, x_err=x_err, **options)
+    # The curve passes through the origin whatever its parameters, so that point says nothing.
+    without = ccsgd.curve_fit(x=x[1:], y=y[1:], x_err=x_err[1:], **options)
+    assert_allclose([result.params, result.std_errors], [without.params, without.std_errors], 1e-4)
+
+
+def test_an_input_without_error_may_choose_a_group(rng):
+    z, group = rng.normal(size=300), rng.integers(2, size=300)
+    x, y = rng.normal(z, 0.4), rng.normal(z + group, 0.2)
+    f = lambda x, a, b, slope: jnp.where(x[1] == 0, a, b) + slope * x[0]
+    table = ccsgd.glm("y ~ 0 + C(g) + x", {"y": y, "g": group, "x": x}, omega={"x": 0.16})
+    assert_allclose(ccsgd.curve_fit(f, (x, group), y, x_err=(0.4, 0)).params, table.params)
+
+
 def test_plots(rng):
     z = rng.normal(size=50)
     result = ccsgd.curve_fit(line, rng.normal(z, 0.3), rng.normal(z, 0.1), x_err=0.3, y_err=0.1)
@@ -159,6 +184,7 @@ def test_bad_input():
         "outside the bounds": {"bounds": (2, 3)},
         "below its upper": {"bounds": (1, 1)},
         "take all its data from x": {"f": lambda w, a, b: a * x + b * w},
+        "depends on the other points": {"f": lambda x, a, b: a + b * x / (1 + x.mean())},
         "no unique minimum.* a, b": {"f": lambda x, a, b: a * b * x},
     }.items():
         with pytest.raises(ValueError, match=message):

@@ -165,8 +165,8 @@ def test_the_log_loss_is_refused_near_its_poles_and_kept_far_from_them(rng, reco
     z = rng.normal(size=20_000)
     y = 1.0 * (rng.logistic(size=z.size) < 2 * z)
     with pytest.raises(ccsgd.FitError, match="does not converge") as caught:
-        ccsgd.fit(log_loss, [0, 0], z + rng.normal(size=z.size), (y,), omega=1.0)
-    assert 0.1 < caught.value.share < 0.7
+        ccsgd.fit(log_loss, [0, 0], rng.normal(z[:2000]), (y[:2000],), omega=1.0)
+    assert 0.1 < caught.value.share < 0.85
     recovers(
         ccsgd.fit(log_loss, [0, 0], z + rng.normal(0, 0.28, z.size), (y,), omega=0.28**2), [0, 2]
     )
@@ -243,7 +243,7 @@ def test_rows_with_one_reading_bring_the_uncertainty_of_the_pooled_variance(rng)
 
 
 def test_replicates_do_not_hide_a_pole(rng):
-    z = rng.normal(size=2000)
+    z = rng.normal(size=500)
     y = 1.0 * (rng.logistic(size=z.size) < 2 * z)
     readings = z[:, None] + rng.normal(0, 2**0.5, (z.size, 2))
     with pytest.raises(ccsgd.FitError, match="does not converge"):

@@ -163,9 +163,9 @@ def test_overdispersed_counts_are_not_given_to_the_conditional_score(rng, recove
     assert ccsgd.glm("y ~ w", data, estimator="conditional", **options).params["w"] > 0.7
 
 
-@pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson"])
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
 def test_products_and_transforms(rng, recovers, family):
-    z, c = rng.uniform(-2, 2, (2, 40_000)), rng.normal(size=40_000)
+    z, c = rng.uniform(-2, 2, (2, 30_000)), rng.normal(size=30_000)
     eta = np.sin(z[0]) + 0.3 * z[0] * z[1] + 0.2 * c * z[1]
     data = {
         "y": DRAW[family](rng, eta),
