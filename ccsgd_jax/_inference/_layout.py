@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax._arrays import as_arrays, is_array, is_opaque
+from ccsgd_jax._arrays import is_array, is_opaque
 
 
 def in_float64(tree: Any, *, parameters: bool = False) -> Any:
@@ -27,13 +27,14 @@ def in_float64(tree: Any, *, parameters: bool = False) -> Any:
             not node.is_fully_addressable or jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key)
         ):
             return node
-        if not isinstance(node, numbers.Number | np.generic | np.ndarray | jax.Array):
+        if not (isinstance(node, list | numbers.Number) or hasattr(node, "__array__")):
             return jax.tree.map(lambda leaf: convert(leaf) if is_array(leaf) else leaf, node)
         array = np.asarray(node)
-        whole = array.dtype.kind in "biu" and not parameters
-        return array if whole else as_floats(array, "Every array")
+        if array.dtype.kind in "biu" and not (parameters or np.ma.is_masked(node)):
+            return array
+        return as_floats(node, "Every array")
 
-    return jax.tree.map(convert, as_arrays(tree), is_leaf=is_opaque)
+    return jax.tree.map(convert, tree, is_leaf=lambda n: is_opaque(n) or _is_list_of_numbers(n))
 
 
 def as_floats(values: Any, name: str) -> np.ndarray:
@@ -48,6 +49,18 @@ def as_floats(values: Any, name: str) -> np.ndarray:
         return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold real numbers, but: {error}") from None
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    first = node
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not (isinstance(node, list) and isinstance(first, numbers.Number)):
+        return False
+    try:
+        return np.asarray(node).dtype.kind in "biuf"
+    except ValueError:  # A ragged list, such as [bias, weights], is a pytree.
+        return False
 
 
 def in_order_of(columns: Iterable[Any], omega: Any) -> Any:

@@ -13,6 +13,7 @@ from scipy import optimize, stats
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import losses, noise
+from ccsgd_jax._inference._layout import flatten, in_float64
 
 
 def line(p, w, y):
@@ -123,6 +124,13 @@ def test_pytrees_integers_and_static_arguments(rng):
     assert result.names == ["levels[0]", "levels[1]", "slope"]
     assert_allclose([*result.params["levels"], result.params["slope"]], table.params)
     assert_allclose(result.conf_int()["slope"], table.conf_int().loc["w"])
+
+
+def test_ragged_parameters_rows_as_tuples_and_nullable_frames():
+    assert flatten([0, [1, 2]])[2] == ["0", "1[0]", "1[1]"]
+    assert in_float64([(1, 2), (3, 4)]).shape == (2, 2)
+    readings = pd.DataFrame({"first": [1, 2], "second": [0.5, None]}).convert_dtypes()
+    assert_allclose(in_float64(readings), [[1, 0.5], [2, np.nan]])
 
 
 def test_a_module_keeps_its_settings(rng):
