@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from benchmarks import networks_grid as grid
 from benchmarks.networks_grid import Cell
+from benchmarks.timing import RESULTS, geometric_mean
 
 METHODS = {"train": grid.run_train, "chain": grid.run_chain, "baselines": grid.run_baselines}
 QUICK = [Cell("B", "tanh", 1, 4, 0.4, 20_000, 1)]
@@ -20,10 +21,6 @@ QUICK = [Cell("B", "tanh", 1, 4, 0.4, 20_000, 1)]
 
 def _name(cell: Cell) -> str:
     return " ".join(map(str, cell))
-
-
-def _geometric_mean(values) -> float:
-    return float(np.exp(np.mean(np.log(values))))
 
 
 def errors(runs: dict, index: int = 0) -> dict[str, np.ndarray]:
@@ -68,25 +65,25 @@ def report(results: dict, cells: list[Cell]) -> None:
         print(f"\n{ours} / {theirs}: worst {ratios[worst]:.2f} at {_name(worst)}; geometric means:")
         for group, members in groups.items():
             if known := [ratios[cell] for cell in members if cell in ratios]:
-                print(f"  {group}: {_geometric_mean(known):.3f}", end="")
+                print(f"  {group}: {geometric_mean(known):.3f}", end="")
         single = max(np.max(r[ours] / r[theirs]) for r in table.values() if ours in r)
         print(f"\n  worst single run: {single:.2f}")
 
 
 def main(argv: list[str] | None = None) -> dict:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one small cell")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--quick", action="store_true", help="one small cell, not saved")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--redo", nargs="+", default=[], choices=METHODS)
     parser.add_argument("--output", type=Path, help="the JSON file of results")
     options = parser.parse_args(argv)
     cells, seeds = (QUICK, [0]) if options.quick else (grid.SYNTHETIC + grid.REAL, options.seeds)
-    default = Path(__file__).parent / "results" / f"networks{'_quick' * options.quick}.json"
-    path = options.output or default
+    path = options.output or RESULTS / "networks.json"
     results = json.loads(path.read_text()) if options.resume else {}
     for cell in tqdm(cells):
-        for seed in seeds:
+        # The real sets are small, so their runs are quick and vary much.
+        for seed in seeds if cell.data == "B" else [4 * s + k for s in seeds for k in range(4)]:
             run = results.setdefault(_name(cell), {}).setdefault(str(seed), {})
             data = grid.make_data(cell, seed)
             for name, method in METHODS.items():
@@ -94,7 +91,8 @@ def main(argv: list[str] | None = None) -> dict:
                     name != "chain" or cell.epochs == 1
                 ):
                     run[name] = method(cell, data, seed)
-        path.write_text(json.dumps(results))
+        if options.output or not options.quick:
+            path.write_text(json.dumps(results))
     report(results, cells)
     return results
 

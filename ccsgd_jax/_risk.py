@@ -94,7 +94,7 @@ def _terms(
     keys = jax.random.split(jax.random.fold_in(as_key(key), number), len(groups[0]))
 
     def term(batch: Arrays, key: jax.Array) -> jax.Array:
-        if yardstick and task.is_noisy:
+        if yardstick:
             return yardstick(task, weights, batch, constants, key)
         return task.plain_loss(weights, batch, constants)
 
@@ -205,7 +205,9 @@ def clean_risk(
     opened = growth if growth and growth.is_open else None
     yardstick = Yardstick(complex_plane, rule, opened, int(draws))
     group = group_size(task, weights, batch, constants)
-    terms = Scorer(task, constants, table, group, as_key(key)).terms(yardstick, weights)
+    terms = Scorer(task, constants, table, group, as_key(key)).terms(
+        yardstick if task.is_noisy else None, weights
+    )
     if not np.isfinite(terms).all():
         raise ValueError(
             f"The loss is not finite at row {np.argmin(np.isfinite(terms)) * group}"

@@ -19,7 +19,7 @@ from ccsgd_jax._tails import frequency_load
 from ccsgd_jax._task import Arrays, Constants, Task
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._result import Record
-from ccsgd_jax._train._selection import EXACT, Candidate, Checkpoint
+from ccsgd_jax._train._selection import EXACT, NAIVE, Candidate, Checkpoint
 from ccsgd_jax._train._steps import State, Stepper
 
 _PATIENCE = 3
@@ -141,16 +141,25 @@ class Trainer:
         return runs
 
     def score(self, candidate: Candidate, step: int, weights: Any) -> Checkpoint:
+        """The model with its estimated clean risk."""
+        terms = self._terms(self.yardstick, weights)
+        # Losses have no declared lower bound, but most are never negative.
+        impossible = Risk.of(terms).value < 0 <= self._terms(None, weights).min()
+        return Checkpoint(candidate, step, weights, terms, impossible)
+
+    def _terms(self, yardstick: Yardstick | None, weights: Any) -> np.ndarray:
         if self._scorer is None:
             # Trained weights show an interaction of rows that initial zeros could hide.
             group = group_size(self.task, weights, self.feed.batch, self.constants)
-            self._scorer = Scorer(
-                self.task, self.constants, self.feed.held_out, group, self._new_key()
-            )
-        terms = self._scorer.terms(self.yardstick, weights)
-        # Losses have no declared lower bound, but most are never negative.
-        impossible = Risk.of(terms).value < 0 <= self._scorer.terms(None, weights).min()
-        return Checkpoint(candidate, step, weights, terms, impossible)
+            held_out = self.feed.held_out
+            self._scorer = Scorer(self.task, self.constants, held_out, group, self._new_key())
+        return self._scorer.terms(yardstick if self.kind is not None else None, weights)
+
+    def _own_score(self, clean: Checkpoint) -> Checkpoint:
+        """What a run is stopped by. The naive one keeps to its own loss, which varies less."""
+        if clean.candidate != NAIVE or self.kind is None:
+            return clean
+        return Checkpoint(NAIVE, clean.step, clean.weights, self._terms(None, clean.weights))
 
     def _check(self, run: Run, step: int) -> Checkpoint:
         checkpoint = self.score(run.candidate, step, run.state.average.average.value)
@@ -158,17 +167,18 @@ class Trainer:
         if run.candidate == EXACT and self.too_fast(checkpoint.weights):
             run.setbacks = _PATIENCE
         else:
-            run.consider(checkpoint)
+            run.consider(self._own_score(checkpoint))
         return checkpoint
 
     def _finish(self, run: Run, step: int, checked: bool) -> None:
         if not checked:
             self._check(run, step)
         # The average lags behind a run that is still descending.
-        last = self.score(run.candidate, step, run.state.weights)
-        if run.best and run.pick and not run.setbacks and not run.best.beats(last, 2):
+        clean = self.score(run.candidate, step, run.state.weights)
+        last = self._own_score(clean)
+        if run.best and not run.setbacks and not run.best.beats(last, 2):
             run.best = run.pick = last
-            self.history.append(Record(run.candidate.name, step, *last.risk[:2]))
+            self.history.append(Record(run.candidate.name, step, *clean.risk[:2]))
 
     def _new_key(self) -> jax.Array:
         """Key data, which unlike a key can be put on the devices of several processes."""

@@ -46,8 +46,8 @@ class Search:
         others = [] if trainer.feed.repeatable else exact + [DEFAULT, _cautious(1)] * controllable
         naive, *runs = trainer.run([NAIVE, *others], start)
         untrained = trainer.score(NAIVE, 0, start)
-        self.naive = naive.best if naive.best and not untrained.beats(naive.best, 0) else untrained
-        self.chosen = self.naive
+        fit = trainer.score(NAIVE, naive.best.step, naive.best.weights) if naive.best else untrained
+        self.chosen = self.naive = untrained if untrained.beats(fit, 0) else fit
         rows = trainer.steps * trainer.feed.batch_size / epochs
         size = sum(leaf.size for leaf in jax.tree.leaves(start))
         self.scarcity = min(1, math.sqrt(_SCARCE * size / rows))
