@@ -1,5 +1,6 @@
 """Tells numeric data from static leaves, and turns ordinary containers of numbers into arrays."""
 
+import numbers
 from typing import Any
 
 import jax
@@ -32,24 +33,30 @@ def as_parameters(params: Any) -> Any:
     )
 
 
-def as_arrays(tree: Any) -> Any:
-    """`tree` with pandas objects and (nested) lists of numbers as arrays."""
+def is_list_of_numbers(node: Any) -> bool:
+    first = node
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not (isinstance(node, list) and isinstance(first, numbers.Number)):
+        return False
+    try:
+        return np.asarray(node).dtype.kind in "biuf"
+    except (TypeError, ValueError):  # A ragged list, such as [bias, weights], is a pytree.
+        return False
 
-    def is_numbers(node: Any) -> bool:
-        return (
-            type(node) is list
-            and bool(node)
-            and all(isinstance(item, int | float | np.number) or is_numbers(item) for item in node)
-        )
+
+def as_arrays(tree: Any) -> Any:
+    """`tree` with pandas objects and lists of numbers as arrays, and NaN for missing values."""
 
     def convert(leaf: Any) -> Any:
-        wrapped = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
-        if not (wrapped or type(leaf) is list):
+        if isinstance(leaf, jax.Array) or not (hasattr(leaf, "__array__") or type(leaf) is list):
             return leaf
         if np.ma.is_masked(leaf):
             return leaf.astype(float).filled(np.nan)
         array = np.asarray(leaf)
-        # A frame with columns of several numeric types converts to objects.
-        return array.astype(float) if array.dtype == object and hasattr(leaf, "to_numpy") else array
+        # A frame with nullable or mixed numeric columns converts to objects.
+        if array.dtype == object and hasattr(leaf, "iloc"):
+            return leaf.to_numpy(dtype=float, na_value=np.nan)
+        return array
 
-    return jax.tree.map(convert, tree, is_leaf=is_numbers)
+    return jax.tree.map(convert, tree, is_leaf=is_list_of_numbers)

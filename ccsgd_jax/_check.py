@@ -15,6 +15,7 @@ from ccsgd_jax._corrected import check_options, default_rule, estimate
 from ccsgd_jax._keys import as_key
 from ccsgd_jax._problem import Problem
 from ccsgd_jax._rows import Skeleton, count_rows, mark_rows
+from ccsgd_jax.noise._labels import matched
 from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
 from ccsgd_jax.rules._base import Rule
 
@@ -112,7 +113,8 @@ def check(
     """
     check_options(rule, growth)
     params = as_parameters(params)
-    inputs, args, laws = as_arrays(inputs), as_arrays(tuple(args)), as_laws(omega)
+    laws = as_laws(matched(omega, inputs))
+    inputs, args = as_arrays(inputs), as_arrays(tuple(args))
     loss_class = "not analytic"
     try:
         problem = Problem(loss_fn, laws, params, inputs, args)

@@ -22,6 +22,7 @@ from ccsgd_jax._keys import as_key
 from ccsgd_jax._problem import Problem
 from ccsgd_jax._reduction import reduce_noise
 from ccsgd_jax._tails import check_tails
+from ccsgd_jax.noise._labels import matched
 from ccsgd_jax.noise._omega import as_laws
 from ccsgd_jax.rules._base import LARGEST_DEGREE, Node, Rule
 from ccsgd_jax.rules._choice import choose
@@ -86,7 +87,9 @@ def corrected_loss(
     laws = as_laws(omega)
 
     def corrected(params: Any, inputs: Any, *args: Any, key: Any) -> Any:
-        problem = Problem(loss_fn, laws, params, inputs, args, has_aux)
+        ordered = matched(omega, inputs)
+        noise = laws if ordered is omega else as_laws(ordered)
+        problem = Problem(loss_fn, noise, params, inputs, args, has_aux)
         key = as_key(key)
         for axis in problem.device_axes:
             key = jax.random.fold_in(key, lax.axis_index(axis))

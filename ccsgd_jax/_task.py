@@ -15,6 +15,7 @@ from ccsgd_jax._problem import Problem
 from ccsgd_jax._rows import Skeleton, count_rows, mark_rows
 from ccsgd_jax._tracing import checked_loss
 from ccsgd_jax.noise import Law
+from ccsgd_jax.noise._labels import matched
 from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
 
 Arrays = list[Any]
@@ -59,6 +60,7 @@ def _is_key(leaf: Any) -> bool:
 def read_table(inputs: Any, args: Any, omega: Any) -> Table:
     if not isinstance(args, tuple | list):
         raise ValueError("args must be a tuple of the loss's further arguments: write args=(y,).")
+    omega = matched(omega, inputs)
     inputs, args = jax.tree.map(_on_host, as_arrays((inputs, tuple(args))))
     if count_rows(inputs) == 0:
         raise ValueError("The inputs have no rows.")

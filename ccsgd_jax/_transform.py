@@ -14,6 +14,7 @@ from ccsgd_jax._corrected import Estimate, check_options, estimate
 from ccsgd_jax._incoming import guard_incoming, require_first_in_chain
 from ccsgd_jax._keys import as_key, from_words
 from ccsgd_jax._problem import Problem
+from ccsgd_jax.noise._labels import matched
 from ccsgd_jax.noise._omega import as_laws
 from ccsgd_jax.rules._base import Rule
 
@@ -89,7 +90,7 @@ def complex_correction(
         0.25
     """
     check_options(rule, growth)
-    laws, default_loss = as_laws(omega), loss_fn
+    laws, default_omega, default_loss = as_laws(omega), omega, loss_fn
     names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
     axes = () if axis_name is None else tuple(names)
 
@@ -118,7 +119,8 @@ def complex_correction(
         loss_fn = default_loss if loss_fn is None else loss_fn
         _check_call(params, loss_fn, inputs, args, axis_name)
         assert loss_fn is not None
-        noise = laws if omega is None else as_laws(omega)
+        omega = matched(default_omega if omega is None else omega, inputs)
+        noise = laws if omega is default_omega else as_laws(omega)
         # The generator gives unrelated streams for different keys, so the count needs no hashing.
         step_key = from_words(state.key + jnp.array([0, 1], jnp.uint32) * state.count)
         if axes:

@@ -48,9 +48,11 @@ def sgd(omega, rate=0.1, **options):
         (W, Y, np.array([1, 0, 2])),
         (W.tolist(), Y.tolist(), [1, 0, 2]),
         (pd.DataFrame(W, columns=["a b", 1, "é"]), pd.Series(Y), pd.Series([1.0, 0, 2])),
+        (pd.DataFrame(W, columns=list("abc")), Y, pd.Series({"c": 2, "a": 1, "b": 0})),
+        (list(map(tuple, W.tolist())), Y, [1, 0, 2]),
         (pd.DataFrame(W).astype({0: "Int64", 1: float}), Y, np.diag([1, 0, 2]).tolist()),
     ],
-    ids=["integers", "lists", "pandas", "mixed columns"],
+    ids=["integers", "lists", "pandas", "labels", "tuples", "mixed columns"],
 )
 def test_ordinary_input(w, y, omega):
     found = ccsgd.corrected_loss(least_squares, omega)(THETA, w, y, key=0)

@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import ccsgd_jax as ccsgd
@@ -77,3 +78,12 @@ def test_the_standard_error_covers():
 def test_a_missing_value_is_reported_by_its_row():
     with pytest.raises(ValueError, match="not finite at row 50"):
         ccsgd.clean_risk(squares, 1.0, list(range(51)), ([1] * 50 + [np.nan],), omega=1)
+
+
+def test_a_labelled_omega_follows_the_columns():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=["a", "b"])
+    omega = pd.Series({"b": 0.0, "a": 0.5})
+    risk = ccsgd.clean_risk(
+        lambda theta, x: (x @ theta) ** 2, np.array([1.0, 0]), frame, omega=omega
+    )
+    assert risk.value == pytest.approx((frame["a"] ** 2).mean() - 0.5, abs=1e-5)

@@ -4,13 +4,13 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from ccsgd_jax._arrays import is_array, is_opaque
+from ccsgd_jax._arrays import is_array, is_list_of_numbers, is_opaque
 
 
 def in_float64(tree: Any, *, parameters: bool = False) -> Any:
@@ -34,7 +34,7 @@ def in_float64(tree: Any, *, parameters: bool = False) -> Any:
             return array
         return as_floats(node, "Every array")
 
-    return jax.tree.map(convert, tree, is_leaf=lambda n: is_opaque(n) or _is_list_of_numbers(n))
+    return jax.tree.map(convert, tree, is_leaf=lambda n: is_opaque(n) or is_list_of_numbers(n))
 
 
 def as_floats(values: Any, name: str) -> np.ndarray:
@@ -49,39 +49,6 @@ def as_floats(values: Any, name: str) -> np.ndarray:
         return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold real numbers, but: {error}") from None
-
-
-def _is_list_of_numbers(node: Any) -> bool:
-    first = node
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if not (isinstance(node, list) and isinstance(first, numbers.Number)):
-        return False
-    try:
-        return np.asarray(node).dtype.kind in "biuf"
-    except ValueError:  # A ragged list, such as [bias, weights], is a pytree.
-        return False
-
-
-def in_order_of(columns: Iterable[Any], omega: Any) -> Any:
-    """A Series of variances or a DataFrame of covariances, matched to `columns` by its labels.
-
-    Labels that name none of the columns, such as 0, 1, ..., are read by position.
-    """
-    columns = [str(name) for name in columns]
-    if not hasattr(omega, "iloc"):
-        return omega
-    axes = [[str(label) for label in axis] for axis in omega.axes]
-    if not set(columns).intersection(axes[-1]):
-        return omega
-    if omega.ndim == 2 and set(columns).isdisjoint(axes[0]):
-        axes[0] = axes[1]
-    if not all(labels.count(name) == 1 for labels in axes for name in columns):
-        raise ValueError(
-            f"omega is labelled {axes[-1][:30]}, but each of the columns {columns[:30]} must be "
-            "among its labels once. Give 0 for a column without error."
-        )
-    return omega.to_numpy()[np.ix_(*([labels.index(name) for name in columns] for labels in axes))]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ccsgd_jax._inference._layout import Layout, in_float64, in_order_of
+from ccsgd_jax._inference._layout import Layout, in_float64
 from ccsgd_jax._inference._objective import Objective
 from ccsgd_jax._inference._rows import Rows
 from ccsgd_jax._rows import count_rows, mark_rows
 from ccsgd_jax.noise import Replicates
+from ccsgd_jax.noise._labels import matched
 from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
 
 MOST_PARAMETERS = 2000
@@ -19,7 +20,7 @@ MOST_PARAMETERS = 2000
 
 def gather_rows(inputs: Any, args: Any, omega: Any, mesh: Mesh | None = None) -> Rows:
     """Find which arrays, the scales of laws among them, have an entry for each row."""
-    omega, inputs, args = _by_label(omega, inputs), in_float64(inputs), in_float64(args)
+    omega, inputs, args = matched(omega, inputs), in_float64(inputs), in_float64(args)
     count, (leaves, structure) = count_rows(inputs), jax.tree.flatten(inputs)
     laws: list[Any] = laws_by_leaf(as_laws(omega), inputs)
     pooled = []
@@ -34,15 +35,6 @@ def gather_rows(inputs: Any, args: Any, omega: Any, mesh: Mesh | None = None) ->
                 pooled.append(position)
     data = (laws, jax.tree.unflatten(structure, leaves), args)
     return Rows(data, mark_rows(*data), count, mesh, pooled)
-
-
-def _by_label(omega: Any, inputs: Any) -> Any:
-    """`omega`, with whatever is labelled in the order of the data frame that it describes."""
-    if isinstance(omega, dict) and isinstance(inputs, dict):
-        return {key: _by_label(part, inputs.get(key)) for key, part in omega.items()}
-    if all(type(tree) in (list, tuple) for tree in (omega, inputs)) and len(omega) == len(inputs):
-        return type(omega)(map(_by_label, omega, inputs))
-    return in_order_of(getattr(inputs, "columns", ()), omega)
 
 
 def trace(

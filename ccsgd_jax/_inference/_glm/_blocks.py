@@ -11,9 +11,10 @@ import pandas as pd
 from ccsgd_jax._arguments import require_non_negative
 from ccsgd_jax._inference._glm._table import Table
 from ccsgd_jax._inference._laws import row_covariances, select_rows
-from ccsgd_jax._inference._layout import as_floats, in_order_of
+from ccsgd_jax._inference._layout import as_floats
 from ccsgd_jax._inference._pooled import Pooled
 from ccsgd_jax.noise import Gaussian, Law
+from ccsgd_jax.noise._labels import in_order_of
 
 
 @dataclasses.dataclass(frozen=True)
