@@ -1,4 +1,4 @@
-"""The time and memory of `train`, beside one compiled pass of plain and of textbook training.
+"""The time and memory of `train`, beside one compiled pass with each kind of gradient.
 
 python -m benchmarks.training [--quick]
 """
@@ -17,6 +17,7 @@ from benchmarks.problems import b_rows
 from benchmarks.textbook import textbook_loss
 
 BATCH = 100
+METHODS = ["plain", "textbook", "corrected_loss", "train, omega=0", "train"]
 
 
 def measure(method: str, inputs: int, rows: int) -> dict[str, float]:
@@ -27,6 +28,9 @@ def measure(method: str, inputs: int, rows: int) -> dict[str, float]:
     losses = {
         "plain": lambda *arguments, key: model.loss(*arguments),
         "textbook": textbook_loss(model.loss, step.NOISE_SD),
+        "corrected_loss": ccsgd.corrected_loss(
+            model.loss, step.NOISE_SD**2, growth=ccsgd.GrowthControl()
+        ),
     }
 
     @jax.jit
@@ -57,7 +61,7 @@ def measure(method: str, inputs: int, rows: int) -> dict[str, float]:
 def run(quick: bool = False) -> None:
     records = []
     for inputs, rows in [(4, 2000)] if quick else [(4, 10**4), (4, 10**6), (32, 10**6)]:
-        for method in ["plain"] if quick else ["plain", "textbook", "train, omega=0", "train"]:
+        for method in METHODS[:1] if quick else METHODS:
             figures = in_new_process(measure, method, inputs, rows)
             records.append({"inputs": inputs, "rows": rows, "method": method, **figures})
             text = "  ".join(f"{name} {value:6.2f}" for name, value in figures.items())
