@@ -27,7 +27,8 @@ def in_order_of(columns: Iterable[Any], omega: Any) -> Any:
     if not hasattr(omega, "iloc"):
         return omega
     axes = [[str(label) for label in axis] for axis in omega.axes]
-    if not set(columns).intersection(axes[-1]):
+    numbered = axes[-1] == list(map(str, range(len(columns)))) and set(columns) != set(axes[-1])
+    if numbered or set(columns).isdisjoint(axes[-1]):
         return omega
     if omega.ndim == 2 and set(columns).isdisjoint(axes[0]):
         axes[0] = axes[1]
