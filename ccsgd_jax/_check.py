@@ -64,7 +64,11 @@ class Report:
         observation = f"{self.observation_variance:.4g}"
         if math.isnan(self.observation_variance):
             observation = "unknown; pass several rows, with every per-row array in args"
-        warning = " (heavy: the variance may be infinite)" if self.tail_index <= 2 else ""
+        warning = (
+            " (heavy, or too few rows to tell: the variance may be infinite)"
+            if self.tail_index <= 2
+            else ""
+        )
         lines = {
             "class": f"{self.loss_class}; {verdict}",
             "rule": self.rule,
@@ -193,7 +197,7 @@ def _measure(
 def _hill(sizes: np.ndarray) -> float:
     """Hill's estimate from the largest √n of the rows' largest draws, which share their tail."""
     ordered = np.sort(sizes.max(1))[::-1]
-    count = max(math.isqrt(len(ordered)), 1)
+    count = math.isqrt(len(ordered))
     if not np.isfinite(ordered[0]):
         return 0.0
     if count >= len(ordered) or not ordered[0] > ordered[count] > 0:

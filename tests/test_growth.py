@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,3 +90,25 @@ def test_a_controlled_network_beats_naive_training_where_the_open_one_fails():
 def test_settings_out_of_range_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         GrowthControl(**options)
+
+
+def test_layer_norm_with_zero_biases_does_not_run_away():
+    model = nn.Sequential([nn.Dense(16), nn.LayerNorm(), nn.gelu, nn.Dense(1)])
+    rng = np.random.default_rng(0)
+    z = rng.uniform(-2, 2, (3000, 64, 2))
+    w, y = z + 0.4 * rng.normal(size=z.shape), np.sin(1.5 * z[..., 0]) + z[..., 1] ** 2
+    loss_fn = lambda params, x, y: jnp.mean((model.apply(params, x)[..., 0] - y) ** 2)
+
+    def clean_error(omega):
+        correction = ccsgd.complex_correction(omega, loss_fn=loss_fn, growth=ccsgd.GrowthControl())
+        opt = optax.chain(correction, optax.adam(3e-3))
+
+        def step(carry, batch):
+            params, state = carry
+            updates, state = opt.update(None, state, params, inputs=batch[0], args=batch[1:])
+            return (optax.apply_updates(params, updates), state), None
+
+        start = model.init(jax.random.key(0), w[0])
+        return loss_fn(jax.lax.scan(step, (start, opt.init(start)), (w, y))[0][0], z[:50], y[:50])
+
+    assert clean_error(0.16) < clean_error(0.0) / 2

@@ -40,15 +40,20 @@ def _control(
     assert observed is not None
     observed, unit = observed.astype(a.dtype), jnp.ones((), a.dtype)
     if site.danger == Danger.RELATIVE:
-        distance = jnp.abs(observed + 1 if site.name == "log1p" else observed)
-        unit = jnp.where(distance > 0, distance, 1)
+        distance = observed + 1 if site.name == "log1p" else observed
+        unit = jnp.where(distance == 0, 1, distance)
     # Masked entries are infinite, and have no displacement.
     finite = jnp.isfinite(observed)
-    shift = jnp.where(finite, a - observed, 0) / unit
-    b, over = restrain(b / unit, *settings)
+    shift, turn = jnp.where(finite, a - observed, 0) / unit, b / unit
     limit = mode.growth.clamp * reach
-    held = observed + unit * jnp.clip(shift, -limit, limit)
-    return jnp.where(finite, held, a), unit * b, over
+    held_turn, over = restrain(turn, *settings)
+    held_shift = jnp.clip(shift, -limit, limit)
+    if site.danger == Danger.RELATIVE and not site.name.startswith("log"):
+        # Past the clamp, a divisor grows with the excess. Otherwise a layer whose variance nearly
+        # vanishes would put out huge values, which a network learns to exploit.
+        excess = 2 * jax.nn.relu(abs(shift) - limit) + jax.nn.relu(abs(turn) - limit)
+        held_shift = restrain(shift, *settings)[0] + excess
+    return jnp.where(finite, observed + unit * held_shift, a), unit * held_turn, over
 
 
 # Under jit, layers of one shape are traced and differentiated once.
@@ -56,8 +61,6 @@ def _control(
 def _apply(site: _Site, mode: Mode, z: Pair) -> Pair:
     function, dtype = FUNCTIONS[site.name], jnp.promote_types(z.re.dtype, jnp.float32)
     a, b, gauge = z.re.astype(dtype), z.im.astype(dtype), None
-    if mode.probes_frequency and function.oscillates:
-        gauge = jnp.max(jnp.abs(lax.stop_gradient(b)), initial=0).astype(jnp.float32)
     controlled = site.danger is not None and mode.growth is not None
     if controlled:
         a, b, gauge = _control(site, mode, a, b, z.plain)
@@ -81,7 +84,12 @@ def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple
     def pairs(mode: Mode, operands: Sequence[Pair]) -> list[Pair]:
         (z,) = operands
         z = Pair(z.re, z.im, z.plain if needs_plain else None)
-        return [_apply(site, dataclasses.replace(mode, row_weights=None), z)]
+        result = _apply(site, dataclasses.replace(mode, row_weights=None), z)
+        if mode.probes_frequency and function.oscillates:
+            # Outside the jit, so that a frequency which is a constant can be seen to be one.
+            frequency = jnp.max(jnp.abs(lax.stop_gradient(z.im)), initial=0)
+            result = result._replace(gauge=frequency.astype(jnp.float32))
+        return [result]
 
     step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)
     step.needs_plain, step.work = needs_plain, _FUNCTION_COST * x.size
