@@ -60,7 +60,7 @@ def measure(method: str, inputs: int, rows: int) -> dict[str, float]:
 
 def run(quick: bool = False) -> None:
     records = []
-    for inputs, rows in [(4, 2000)] if quick else [(4, 10**4), (4, 10**6), (32, 10**6)]:
+    for inputs, rows in [(4, 2000)] if quick else [(4, 10**4), (4, 10**6)]:
         for method in METHODS[:1] if quick else METHODS:
             figures = in_new_process(measure, method, inputs, rows)
             records.append({"inputs": inputs, "rows": rows, "method": method, **figures})

@@ -64,11 +64,7 @@ class Report:
         observation = f"{self.observation_variance:.4g}"
         if math.isnan(self.observation_variance):
             observation = "unknown; pass several rows, with every per-row array in args"
-        warning = (
-            " (heavy, or too few rows to tell: the variance may be infinite)"
-            if self.tail_index <= 2
-            else ""
-        )
+        warning = " (heavy tails, or too few rows to tell)" if self.tail_index <= 2 else ""
         lines = {
             "class": f"{self.loss_class}; {verdict}",
             "rule": self.rule,

@@ -17,12 +17,16 @@ Reading = tuple[jax.Array, jax.Array]
 # How many intermediate numbers a chunk holds: about a CPU's cache, or what fills an accelerator.
 _CPU_CHUNK, _LARGEST_CHUNK = 2**16, 2**26
 _UNROLLED_CHUNKS = 4
+# On a CPU, a loop over single nodes is faster than one over a few.
+_FEWEST_IN_A_CHUNK = 8
 
 
 def sum_over(total: int, evaluate: Callable[[jax.Array], Reading], loss: Program) -> Reading:
     """The sum of the losses and the largest gauge of nodes 0, ..., `total` - 1."""
     footprint, on_cpu = max(loss.footprint, 1), jax.default_backend() == "cpu"
     size = (_CPU_CHUNK if on_cpu else _LARGEST_CHUNK) // footprint
+    if on_cpu and size < min(total, _FEWEST_IN_A_CHUNK):
+        size = 1
     # Inside a loop, XLA's CPU convolutions are some sixty times slower.
     unroll = on_cpu and any(step.name == "conv_general_dilated" for step in loss.steps)
     if unroll:

@@ -217,6 +217,7 @@ def test_chunks_change_no_derivative(rule, monkeypatch):
 
     together = derivatives()
     monkeypatch.setattr(_chunks, "_CPU_CHUNK", 100)
+    monkeypatch.setattr(_chunks, "_FEWEST_IN_A_CHUNK", 1)
     monkeypatch.setattr(_chunks, "_LARGEST_CHUNK", 100)
     for chunked, expected in zip(derivatives(), together, strict=True):
         np.testing.assert_allclose(chunked, expected, 1e-10)
