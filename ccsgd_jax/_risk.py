@@ -111,27 +111,49 @@ def _is_mean_or_sum(task: Task, weights: Any, batch: Arrays, constants: Constant
     return replicate(gap <= (3e-2 if narrow else 1e-3) * abs(alone).mean(), task.mesh)
 
 
-def group_size(task: Task, weights: Any, batch: Arrays, constants: Constants) -> int:
-    """One if rows can be scored alone. If they interact, the size of `batch`."""
+@functools.partial(jax.jit, static_argnums=0)
+def _adds_rows(task: Task, weights: Any, batch: Arrays, constants: Constants) -> jax.Array:
+    """Whether each further copy of the batch adds the same amount to the loss."""
+    once, twice, thrice = (
+        task.plain_loss(weights, [jnp.concatenate([x] * copies) for x in batch], constants)
+        for copies in (1, 2, 3)
+    )
+    narrow = any(x.dtype.itemsize == 2 for x in jax.tree.leaves((weights, batch)))
+    added, rounding = abs(twice - once), (3e-2 if narrow else 1e-5) * abs(once)
+    return replicate((added > rounding) & (abs(thrice - 2 * twice + once) < added / 10), task.mesh)
+
+
+class Group(NamedTuple):
+    """How many rows are scored together, and whether their loss is a sum."""
+
+    size: int
+    summed: bool = False
+
+
+def find_group(task: Task, weights: Any, batch: Arrays, constants: Constants) -> Group:
+    """One row if rows can be scored alone, and otherwise as many as `batch` has."""
+    arguments, size = (task, weights, task.place(batch), constants), len(batch[0])
     try:
-        alone = _is_mean_or_sum(task, weights, task.place(batch), constants)
+        return (
+            Group(1) if _is_mean_or_sum(*arguments) else Group(size, bool(_adds_rows(*arguments)))
+        )
     except (TypeError, ValueError):  # The loss is written for one size of batch.
-        alone = False
-    return 1 if alone else len(batch[0])
+        return Group(size)
 
 
 class Scorer:
     """Scores models on the same rows and the same draws, so that differences are paired."""
 
     def __init__(
-        self, task: Task, constants: Constants, table: Table, group: int, key: jax.Array
+        self, task: Task, constants: Constants, table: Table, group: Group, key: jax.Array
     ) -> None:
         self.task, self.constants, self.key = task, constants, key
-        self.count = math.ceil(table.size / group)
+        size, self.divisor = group.size, group.size if group.summed else 1
+        self.count = math.ceil(table.size / size)
         devices = task.mesh.size if task.mesh else 1
-        width = devices * math.ceil(min(self.count, _CHUNK_ROWS / group) / devices)
-        rows = np.arange(math.ceil(self.count / width) * width * group) % table.size
-        self.chunks = [task.place(table.take(part), 0) for part in rows.reshape(-1, width, group)]
+        width = devices * math.ceil(min(self.count, _CHUNK_ROWS / size) / devices)
+        rows = np.arange(math.ceil(self.count / width) * width * size) % table.size
+        self.chunks = [task.place(table.take(part), 0) for part in rows.reshape(-1, width, size)]
 
     def terms(self, yardstick: Yardstick | None, weights: Any) -> np.ndarray:
         """One independent estimate of the risk for each group of rows; for None, the plain loss."""
@@ -139,7 +161,7 @@ class Scorer:
             _terms(self.task, yardstick, weights, chunk, self.constants, self.key, number)
             for number, chunk in enumerate(self.chunks)
         ]
-        return np.concatenate(parts, dtype=float)[: self.count]
+        return np.concatenate(parts, dtype=float)[: self.count] / self.divisor
 
 
 def clean_risk(
@@ -161,7 +183,8 @@ def clean_risk(
 
     Args:
         loss_fn: `loss_fn(params, inputs, *args)`, which returns a value for each row, or their
-            mean or sum. The risk is that of one row.
+            mean or sum. The risk is that of one row, so a penalty that is added to a sum is shared
+            among `batch_size` rows. A loss that accepts only one size of batch is taken as a mean.
         params: the model.
         inputs: the noisy held-out rows, on the first axis of each array.
         args: further arguments. Arrays with one entry for each row are split with the rows.
@@ -204,13 +227,13 @@ def clean_risk(
     complex_plane = kind == Kind.POLYNOMIAL or growth is None or growth.is_open
     opened = growth if growth and growth.is_open else None
     yardstick = Yardstick(complex_plane, rule, opened, int(draws))
-    group = group_size(task, weights, batch, constants)
+    group = find_group(task, weights, batch, constants)
     terms = Scorer(task, constants, table, group, as_key(key)).terms(
         yardstick if task.is_noisy else None, weights
     )
     if not np.isfinite(terms).all():
         raise ValueError(
-            f"The loss is not finite at row {np.argmin(np.isfinite(terms)) * group}"
-            f"{' or in its batch' * (group > 1)}. Check the data and the parameters for NaN."
+            f"The loss is not finite at row {np.argmin(np.isfinite(terms)) * group.size}"
+            f"{' or in its batch' * (group.size > 1)}. Check the data and the parameters for NaN."
         )
     return Risk.of(terms, complex_plane and unbiased and kind <= Kind.EXPONENTIAL)

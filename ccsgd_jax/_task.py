@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ccsgd_jax._arrays import as_arrays, as_parameters, is_array, is_float
+from ccsgd_jax._arrays import as_arrays, as_parameters, is_float
+from ccsgd_jax._inference._objective import _describe
 from ccsgd_jax._problem import Problem
 from ccsgd_jax._rows import Skeleton, count_rows, mark_rows
 from ccsgd_jax._tracing import checked_loss
@@ -176,10 +177,8 @@ def make_task(
                 f"every batch; here those have the shapes {shapes}."
             )
         raise
-    text = str(traced)
-    digest = hashlib.sha256(text.encode())
-    for value in filter(is_array, traced.consts):
-        digest.update(np.asarray(jax.random.key_data(value) if _is_key(value) else value).tobytes())
+    text, digest = str(traced), hashlib.sha256()
+    _describe(traced, digest.update)
     identity = id(loss_fn), table.skeleton.structure, digest.digest()
     task = dataclasses.replace(task, identity=identity, convolves="conv_general_dilated" in text)
     return task, weights, constants

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -59,6 +60,22 @@ def test_a_singular_loss_is_refused_or_approximated_on_request():
 def test_rows_that_interact_are_scored_in_batches():
     risk = ccsgd.clean_risk(lambda a, x: a * x.var(), 1.0, Z + U, omega=1.0, batch_size=4)
     assert abs(risk.value - 3 / 4) < 3 * risk.standard_error < 0.2
+
+
+@pytest.mark.parametrize(("reduce", "penalty"), [(jnp.sum, 4 / 32), (jnp.mean, 4)])
+def test_a_penalised_loss_gives_the_risk_of_one_row(reduce, penalty):
+    w, y = (Z + U / 2)[:4000], 2 * Z[:4000]
+    loss_fn = lambda a, x, y: reduce(squares(a, x, y)) + 4 * a**2
+    risk = ccsgd.clean_risk(loss_fn, 1.0, w, (y,), omega=0.25)
+    assert risk.value == pytest.approx(((w - y) ** 2).mean() - 0.25 + penalty, abs=0.02)
+
+
+def test_a_constant_of_a_nested_program_may_change():
+    scale = np.ones(1, np.float32)
+    loss_fn = lambda a, x: a * jax.jit(lambda x: x * scale)(x) ** 2
+    first = ccsgd.clean_risk(loss_fn, 1.0, Z, omega=0.25).value
+    scale = 2 * scale
+    assert ccsgd.clean_risk(loss_fn, 1.0, Z, omega=0.25).value == pytest.approx(4 * first)
 
 
 def test_the_standard_error_covers():

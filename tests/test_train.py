@@ -146,6 +146,65 @@ def test_a_compiled_loop_is_not_reused_when_a_closed_over_value_changes():
     assert train(loss_fn, omega=0).params == pytest.approx(-first)
 
 
+def test_a_loader_may_refill_one_buffer():
+    def loader():
+        buffer = np.empty((2, 100))
+        for buffer[:] in batches():
+            yield tuple(buffer)
+
+    assert train(inputs=loader, args=()).params == train(inputs=batches, args=()).params == TWO
+
+
+def test_a_loader_that_returns_a_used_iterator_is_refused():
+    used = batches()
+    with pytest.raises(ValueError, match="new iterator"):
+        train(inputs=lambda: used, args=(), epochs=1)
+
+
+@pytest.mark.filterwarnings("ignore:No run improved")
+def test_the_naive_fit_is_trained_even_from_the_truth():
+    result = train(params=2.0)
+    assert (result.params, result.naive_params) == (TWO, pytest.approx(1.6, abs=0.04))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_columns_are_matched_by_name(streamed):
+    loss_fn = lambda slope, x, y: squares(slope, x[:, 0], y)
+    frame, omega = pd.DataFrame({"a": W, "b": E}), pd.Series({"b": 0, "a": 0.25})
+    parts = [(frame[:9000], Y[:9000]), (frame[["b", "a"]][9000:], Y[9000:])]
+    data = (lambda: parts, ()) if streamed else (frame, (Y,))
+    fit = lambda own: train(loss_fn, 0.0, *data, omega=omega, batch_size=64, validation=(own, Y))
+    result = fit(frame[["b", "a"]])
+    assert result.params == TWO
+    assert abs(result.risk.value) < 3 * result.risk.standard_error
+    with pytest.raises(ValueError, match="same names"):
+        fit(frame.rename(columns={"b": "c"}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_few_held_out_rows_neither_stop_a_linear_fit_nor_raise_an_alarm():
+    gaps = []
+    for key, (w, y) in enumerate(zip(W.reshape(-1, 50)[:20], Y.reshape(-1, 50), strict=False)):
+        result = train(squares, 0.0, w, (y,), epochs=200, key=key)
+        gaps.append([result.params - w @ y / (w @ w - 12.5), result.naive_params - w @ y / (w @ w)])
+    # The two closed forms lie 0.4 apart, and leaving out five rows moves each by about 0.1.
+    assert (np.abs(gaps).mean(axis=0) < 0.15).all()
+
+
+@pytest.mark.parametrize("independent", [False, True])
+def test_replicates_of_images_may_be_missing(independent):
+    # Errors that two pixels share add up in their mean; independent ones do not.
+    errors = np.random.default_rng(1).normal(size=(ROWS, 2, 1 + independent, 1))
+    readings = Z[:, None, None, None] + errors * np.full((2, 1), 0.5)
+    readings[::3, 1] = np.nan
+    loss_fn = lambda slope, x, y: squares(slope, x.mean(axis=(1, 2)), y)
+    omega = noise.Replicates(independent=independent)
+    result = train(loss_fn, inputs=readings, omega=omega)
+    assert result.params == TWO
+    risk = ccsgd.clean_risk(loss_fn, 2.0, readings, (Y,), omega=omega)
+    assert abs(risk.value) < 3 * risk.standard_error
+
+
 def test_a_diverging_optimiser_returns_the_start_with_a_warning():
     with pytest.warns(RuntimeWarning, match="learning rate"):
         assert train(params=1.0, optimizer=optax.sgd(50.0)).params == 1
@@ -167,6 +226,8 @@ def test_a_diverging_optimiser_returns_the_start_with_a_warning():
         ({"omega": None}, "omega"),
         ({"optimizer": optax.chain(ccsgd.complex_correction(1.0), SGD)}, "Leave complex_corr"),
         ({"inputs": batches(), "args": ()}, "read once"),
+        ({"inputs": list(batches(5000)), "args": ()}, "list of batches"),
+        ({"inputs": list(batches(7000)), "args": ()}, "list of batches"),
         ({"inputs": iter([]), "epochs": 1}, "no rows"),
         ({"inputs": batches, "args": (), "replace": True}, "replacement"),
         ({"inputs": batches, "args": (), "omega": noise.Gaussian(std=U**2)}, "each row"),

@@ -17,10 +17,12 @@ from ccsgd_jax._corrected import check_options
 from ccsgd_jax._keys import as_key
 from ccsgd_jax._rows import mesh_of_rows
 from ccsgd_jax._task import Constants, Task, make_task, read_table
+from ccsgd_jax._train._columns import columns_of, in_columns
 from ccsgd_jax._train._feeds import Feed, Finite, Stream
 from ccsgd_jax._train._result import TrainResult
 from ccsgd_jax._train._runs import Trainer
 from ccsgd_jax._train._search import Search
+from ccsgd_jax._train._selection import ENOUGH_TERMS
 from ccsgd_jax._train._steps import Stepper
 from ccsgd_jax._transform import CorrectionState
 from ccsgd_jax.rules._base import Rule
@@ -106,7 +108,10 @@ def train(
         feed = Stream(inputs, args, omega, validation, epochs, batch_size, random)
     else:
         size = batch_size or -(-_BATCH_SIZE // devices) * devices
-        table = read_table(inputs, args, omega)
+        with _explaining_batches(inputs):
+            table = read_table(inputs, args, omega)
+        if isinstance(validation, tuple | list):
+            validation = in_columns(tuple(validation), columns_of((inputs, *args)), "validation")
         feed = Finite(table, omega, validation, epochs, size, replace, random, devices)
     if feed.batch_size % devices:
         raise ValueError(
@@ -115,7 +120,8 @@ def train(
         )
     progress, rows_mesh = progress and jax.process_index() == 0, mesh_of_rows(mesh)
     with jax.set_mesh(rows_mesh) if mesh else contextlib.nullcontext():
-        task, start, constants = make_task(loss_fn, params, feed.sample, feed.batch, rows_mesh)
+        with _explaining_batches(inputs):
+            task, start, constants = make_task(loss_fn, params, feed.sample, feed.batch, rows_mesh)
         _check_optimizer(optimizer, start)
         _check_missing(task, start, constants, feed)
         trainer = Trainer(Stepper(task, optimizer, rule), start, constants, feed, random, progress)
@@ -124,6 +130,21 @@ def train(
     if progress:
         tqdm.write(str(result))
     return result
+
+
+@contextlib.contextmanager
+def _explaining_batches(inputs: Any) -> Iterator[None]:
+    """A list of batches is also a valid pytree of inputs, so it shows only by failing."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        first = inputs[0] if isinstance(inputs, list) and inputs else None
+        if not (isinstance(first, tuple | list) and any(map(np.ndim, jax.tree.leaves(first)))):
+            raise
+        raise TypeError(
+            "inputs looks like a list of batches. Pass `lambda: iter(batches)`, or whole arrays "
+            "as inputs and args."
+        ) from error
 
 
 def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
@@ -147,7 +168,8 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
             RuntimeWarning,
             stacklevel=3,
         )
-    if exact and chosen.impossible and chosen.risk.value < -4 * chosen.risk.standard_error:
+    negative = chosen.impossible and chosen.risk.value < -4 * chosen.risk.standard_error
+    if exact and negative and len(chosen.terms) >= ENOUGH_TERMS:
         warnings.warn(
             f"The loss is never negative, but its clean risk is estimated at {chosen.risk}. omega "
             "is probably larger than the true error, and the correction then overshoots.",
@@ -162,7 +184,7 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
     growth, share = chosen.candidate
     return TrainResult(
         params=as_params(chosen.weights),
-        chosen=chosen.candidate.name,
+        chosen=chosen.candidate.name if chosen.step else "initial",
         growth=None if growth is None or growth.is_open else growth,
         share=0.0 if growth is None else share,
         step=chosen.step,

@@ -12,6 +12,8 @@ import numpy as np
 from ccsgd_jax._arrays import as_arrays
 from ccsgd_jax._rows import count_rows
 from ccsgd_jax._task import Arrays, Table, read_table
+from ccsgd_jax._train._columns import columns_of, in_columns
+from ccsgd_jax.noise._labels import matched
 
 # A block holds at most this many numbers, and this many steps.
 _BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 128
@@ -143,6 +145,7 @@ class Stream(Feed):
                 "returns a new one, such as `lambda: iter(loader)`."
             )
         self.structure: Any = None
+        self.omega, self.columns = omega, columns_of(())
         batches = self._read()
         if not (ahead := _read_ahead(batches, 1)):
             raise ValueError("The iterator has no rows. It may have been read already.")
@@ -151,7 +154,7 @@ class Stream(Feed):
         self.opened: Iterator[Arrays] | None = itertools.chain(ahead, batches)
         self.batch_size, rows = batch_size or len(ahead[0][0]), _joined(ahead)
         inputs, *own_args = jax.tree.unflatten(self.structure, rows)
-        self.sample = read_table(inputs, (*own_args, *args), omega)
+        self.sample = read_table(inputs, (*own_args, *args), self.omega)
         if len(self.sample.by_row) != len(rows):
             raise ValueError(
                 "With an iterator, omega and args cannot have an entry for each row. Yield such "
@@ -160,7 +163,8 @@ class Stream(Feed):
             )
         self.marks = np.zeros(0, np.uint64)
         if isinstance(validation, tuple | list):
-            self.held_out = _own_held_out(self.sample, validation, omega)
+            validation = in_columns(tuple(validation), self.columns, "validation")
+            self.held_out = _own_held_out(self.sample, validation, self.omega)
             return
         self.held_out, _ = _split(self.sample, validation, random)
         # Rows that recur, as in discrete data, must stay available for training.
@@ -169,17 +173,27 @@ class Stream(Feed):
 
     def _read(self) -> Iterator[Arrays]:
         for batch in self.source() if callable(self.source) else self.source:
-            batch = as_arrays(tuple(batch) if isinstance(batch, tuple | list) else (batch,))
+            batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+            if self.structure is None:
+                self.omega, self.columns = matched(self.omega, batch[0]), columns_of(batch)
+            batch = as_arrays(in_columns(batch, self.columns, "a batch"))
             leaves, structure = jax.tree.flatten(batch)
             self.structure = self.structure or structure
             if structure != self.structure:
                 raise ValueError(f"A batch is a {structure}, but the first was a {self.structure}.")
             if count_rows(leaves):
-                yield [np.asarray(leaf) for leaf in leaves]
+                # A copy, since a loader may refill its buffer while batches are read ahead.
+                yield [np.asarray(leaf).copy() for leaf in leaves]
 
     def _rows(self) -> Iterator[Arrays]:
         for _ in range(self.epochs):
             batches, self.opened = self.opened or self._read(), None
+            if not (first := _read_ahead(batches, 1)):
+                raise ValueError(
+                    "The loader had no rows when it was called again. It must make a new iterator "
+                    "in each call, as `lambda: iter(loader)` does, and not return a used one."
+                )
+            batches = itertools.chain(first, batches)
             while part := _read_ahead(batches, self.block_length * self.batch_size):
                 pairs = zip(_joined(part), self.sample.by_row, strict=True)
                 rows = [leaf.astype(like.dtype, copy=False) for leaf, like in pairs]

@@ -25,7 +25,8 @@ class TrainResult:
 
     Attributes:
         params: the chosen parameters, in the structure that was given.
-        chosen: the candidate's name: "naive", "exact", or the settings of its control.
+        chosen: the candidate's name: "naive", "exact", or the settings of its control. It is
+            "initial" if no run improved on the given parameters.
         growth: its growth control, if it had one.
         share: the share of the error's variance that it corrected.
         step: the step of its run at which it was taken.
@@ -49,6 +50,7 @@ class TrainResult:
 
     def __repr__(self) -> str:
         what = f"growth control ({self.chosen})" if self.growth else f"the {self.chosen} fit"
+        what = "the initial parameters" if self.chosen == "initial" else what
         text = f"Chose {what} at step {self.step}. Held-out clean risk: {self.risk}"
         if self.chosen != "naive":
             return f"{text}, against {self.naive_risk._replace(exact=True)} for the naive fit."

@@ -8,21 +8,24 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.special import stdtrit
 from tqdm.auto import tqdm
 
 from ccsgd_jax._continuation import GrowthControl, Kind
 from ccsgd_jax._corrected import estimate
 from ccsgd_jax._keys import as_key
-from ccsgd_jax._risk import Risk, Scorer, Yardstick, group_size
+from ccsgd_jax._risk import Risk, Scorer, Yardstick, find_group
 from ccsgd_jax._rows import replicate
 from ccsgd_jax._tails import frequency_load
 from ccsgd_jax._task import Arrays, Constants, Task
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._result import Record
-from ccsgd_jax._train._selection import EXACT, NAIVE, Candidate, Checkpoint
+from ccsgd_jax._train._selection import ENOUGH_TERMS, EXACT, NAIVE, Candidate, Checkpoint
 from ccsgd_jax._train._steps import State, Stepper
 
 _PATIENCE = 3
+# With few held-out rows, a model is clearly worse only beyond this quantile of Student's t.
+_CONFIDENCE = 0.995
 # Scoring is given about this many evaluations of the loss for each row that training sees.
 _SCORING_EFFORT, _MOST_DRAWS = 1 / 20, 16
 
@@ -44,10 +47,10 @@ class Run:
     pick: Checkpoint | None = None
     setbacks: int = 0
 
-    def consider(self, checkpoint: Checkpoint) -> None:
+    def consider(self, checkpoint: Checkpoint, margin: float | None) -> None:
         if self.best is None or checkpoint.beats(self.best, 0):
             self.best = checkpoint
-        if checkpoint.beats(self.best, 1):
+        if checkpoint.keeps_up(self.best, margin):
             self.pick, self.setbacks = checkpoint, 0
         else:
             self.setbacks += _PATIENCE if math.isnan(checkpoint.risk.value) else 1
@@ -67,6 +70,8 @@ class Trainer:
         history: every check so far.
         steps: the steps in a whole run; for a stream, in the longest so far.
         skipped: how many plain gradients were not finite.
+        few_held_out: whether the held-out rows can tell only very different models apart.
+        margin: if so, by how many standard errors a model must be worse to be clearly so.
     """
 
     def __init__(
@@ -82,6 +87,8 @@ class Trainer:
         self.task, self.random, self.progress = stepper.task, random, progress
         self.history: list[Record] = []
         self.steps, self.skipped = feed.steps or 0, 0
+        self.few_held_out = feed.held_out.size < ENOUGH_TERMS
+        self.margin = stdtrit(feed.held_out.size - 1, _CONFIDENCE) if self.few_held_out else None
         self.kind: Kind | None = None
         self._has_frequency_limit = False
         if self.task.is_noisy:
@@ -150,7 +157,7 @@ class Trainer:
     def _terms(self, yardstick: Yardstick | None, weights: Any) -> np.ndarray:
         if self._scorer is None:
             # Trained weights show an interaction of rows that initial zeros could hide.
-            group = group_size(self.task, weights, self.feed.batch, self.constants)
+            group = find_group(self.task, weights, self.feed.batch, self.constants)
             held_out = self.feed.held_out
             self._scorer = Scorer(self.task, self.constants, held_out, group, self._new_key())
         return self._scorer.terms(yardstick if self.kind is not None else None, weights)
@@ -167,7 +174,7 @@ class Trainer:
         if run.candidate == EXACT and self.too_fast(checkpoint.weights):
             run.setbacks = _PATIENCE
         else:
-            run.consider(self._own_score(checkpoint))
+            run.consider(self._own_score(checkpoint), self.margin)
         return checkpoint
 
     def _finish(self, run: Run, step: int, checked: bool) -> None:

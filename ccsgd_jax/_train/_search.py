@@ -19,6 +19,7 @@ _TIGHT = [Candidate(GrowthControl(cap=0.03, strength=strength)) for strength in 
 _SCARCE = 25
 # A model whose losses vary this many times as much as the naive fit's has run away.
 _WILD = 100
+_FAILED = 4
 
 
 def _cautious(scarcity: float) -> Candidate:
@@ -36,6 +37,7 @@ class Search:
 
     Attributes:
         naive: the best model of plain gradients.
+        baseline: that model, or the untrained one if its clean risk is lower.
         chosen: the best model of all.
     """
 
@@ -46,16 +48,24 @@ class Search:
         others = [] if trainer.feed.repeatable else exact + [DEFAULT, _cautious(1)] * controllable
         naive, *runs = trainer.run([NAIVE, *others], start)
         untrained = trainer.score(NAIVE, 0, start)
-        fit = trainer.score(NAIVE, naive.best.step, naive.best.weights) if naive.best else untrained
-        self.chosen = self.naive = untrained if untrained.beats(fit, 0) else fit
+        stop = naive.pick if trainer.few_held_out else naive.best
+        fit = trainer.score(NAIVE, stop.step, stop.weights) if stop else untrained
+        self.naive = untrained if math.isnan(fit.risk.value) else fit
+        worse = untrained.beats(fit, 0)
+        if trainer.few_held_out:
+            # A few rows often favour the start by chance. Only a failed run is several times worse.
+            value, error, _ = untrained.risk
+            worse &= not fit.risk.value <= value + _FAILED * max(abs(value), error)
+        self.chosen = self.baseline = untrained if worse else fit
         rows = trainer.steps * trainer.feed.batch_size / epochs
         size = sum(leaf.size for leaf in jax.tree.leaves(start))
         self.scarcity = min(1, math.sqrt(_SCARCE * size / rows))
         for run in runs:
-            self._weigh(run, 1 if self.chosen is self.naive else -1)
+            self._weigh(run, 1 if self.chosen is self.baseline else -1)
         if not trainer.feed.repeatable:
             return
-        settled = bool(exact) and not self._try(EXACT, 1).setbacks and self.chosen is not self.naive
+        converged = bool(exact) and not self._try(EXACT, 1).setbacks
+        settled = converged and self.chosen is not self.baseline
         if controllable and (self.scarcity == 1 or not settled):
             self._try_controls(-1 if settled else 1)
 
@@ -75,10 +85,17 @@ class Search:
         return run
 
     def _weigh(self, run: Run, benefit: float) -> None:
-        if run.pick is None or not run.pick.beats(self.chosen, benefit):
+        converged = run.candidate is EXACT and not run.setbacks
+        if run.pick is None:
+            return
+        if converged and self.trainer.few_held_out and self.chosen is self.baseline:
+            if run.pick.keeps_up(self.chosen, self.trainer.margin):
+                self.chosen = run.pick
+            return
+        if not run.pick.beats(self.chosen, benefit):
             return
         # An exact correction that converged is trusted. On scarce data, others must show their use.
-        trust = 1 if run.candidate is EXACT and not run.setbacks else 1 - 2 * self.scarcity
-        wild = run.pick.risk.standard_error > _WILD * self.naive.risk.standard_error > 0
-        if run.pick.beats(self.naive, trust) and not wild:
+        trust = 1 if converged else 1 - 2 * self.scarcity
+        wild = run.pick.risk.standard_error > _WILD * self.baseline.risk.standard_error > 0
+        if run.pick.beats(self.baseline, trust) and not wild:
             self.chosen = run.pick

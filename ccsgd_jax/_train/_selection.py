@@ -10,6 +10,11 @@ import numpy as np
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._risk import Risk
 
+# Fewer independent terms than this are too skewed for their standard error to be trusted.
+ENOUGH_TERMS = 30
+# Among so few, a model has run away if its standard error is this many times a typical term.
+_RUNAWAY = 4
+
 
 class Candidate(NamedTuple):
     """One way to train.
@@ -53,6 +58,18 @@ class Checkpoint:
     @functools.cached_property
     def risk(self) -> Risk:
         return Risk.of(self.terms)
+
+    def keeps_up(self, other: "Checkpoint", margin: float | None) -> bool:
+        """Whether it is not clearly worse. For few terms, `margin` is the quantile of a t-test.
+
+        The standard error of a few terms is often tiny by chance, so it is no measure of the usual.
+        """
+        if self.beats(other, 1):
+            return True
+        if margin is None or math.isnan(self.risk.value) or len(self.terms) < 2:
+            return False
+        gap, error, _ = Risk.of(self.terms - other.terms)
+        return bool(gap <= margin * error and error <= _RUNAWAY * np.abs(other.terms).mean())
 
     def beats(self, other: "Checkpoint", benefit: float) -> bool:
         """Whether its risk is below the other's, given `benefit` standard errors of the doubt.

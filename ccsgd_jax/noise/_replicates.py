@@ -12,6 +12,7 @@ from ccsgd_jax._runtime import when_positive
 from ccsgd_jax.noise._base import Component, Law
 from ccsgd_jax.noise._estimates import estimate_from_replicates, readings_axis
 from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
+from ccsgd_jax.noise._scales import mix
 
 
 class _Readings(NamedTuple):
@@ -57,7 +58,7 @@ class Replicates(Law):
         [1.0, 2.0]
     """
 
-    _children = ("pooled",)
+    _children = ("pooled", "factor")
     _static = ("axis", "independent")
 
     def __init__(self, axis: int = 1, *, pooled: Any = None, independent: bool = False) -> None:
@@ -65,6 +66,8 @@ class Replicates(Law):
         if isinstance(pooled, Law) and not isinstance(pooled, Gaussian):
             raise ValueError("Replicates have Gaussian errors: give pooled= a covariance.")
         self.pooled = pooled if pooled is None or isinstance(pooled, Law) else Gaussian(pooled)
+        # A root of the pooled covariance of all of a row's values, if they lie on several axes.
+        self.factor: np.ndarray | None = None
 
     @property
     def reads_replicates(self) -> bool:
@@ -76,7 +79,7 @@ class Replicates(Law):
     def components(self, inputs: jax.Array) -> list[Component]:
         readings, seen = self._read(inputs), self._seen_shape(inputs)
         rows, count = readings.paired.shape[:2]
-        borrows = self.pooled is None
+        borrows = self.pooled is None and self.factor is None
         checked = _check_enough(readings, borrows)
         # Shape (k, m) may be one row of m correlated features. One contrast serves either way.
         by_row = len(seen) > 1 or readings_axis(self.axis, np.shape(inputs)) > 0
@@ -89,17 +92,34 @@ class Replicates(Law):
         if self.pooled is not None:
             weights = (readings.weights * readings.lone).reshape(rows, count, *(seen[1:] or (1,)))
             parts += [_averaged(part, weights, seen) for part in self.pooled.components(weights)]
+        if self.factor is not None:
+            drawn = Component(NORMAL, (rows, count, self.factor.shape[1]), lambda x: x, by_row=True)
+            weights = (readings.weights * readings.lone).reshape(rows, count, -1)
+            parts.append(_averaged(mix(self.factor, drawn), weights, seen))
         return parts
 
     def for_data(self, inputs: jax.Array) -> Law:
-        if self.pooled is not None or isinstance(inputs, jax.core.Tracer):
-            return self
-        if not self._read(inputs).lone.any():
+        is_pooled = self.pooled is not None or self.factor is not None
+        if is_pooled or isinstance(inputs, jax.core.Tracer) or not self._read(inputs).lone.any():
             return self
         if np.ndim(inputs) > 3:  # A covariance over the last axis would miss the other axes.
-            return self
+            return self._pooled_over_axes(inputs)
         pooled = estimate_from_replicates(inputs, self.axis, diagonal=self.independent)
         return Replicates(self.axis, pooled=pooled, independent=self.independent)
+
+    def _pooled_over_axes(self, inputs: jax.Array) -> Law:
+        readings = self._read(inputs)
+        freedom = np.asarray(readings.paired.sum(axis=(0, 1)) - (~readings.lone).sum(axis=(0, 1)))
+        if not freedom.all():
+            return self
+        residuals = np.asarray(readings.residuals * readings.paired) / np.sqrt(freedom)
+        if self.independent:
+            std = np.sqrt((residuals**2).sum(axis=(0, 1))).reshape(self._seen_shape(inputs)[1:])
+            return Replicates(self.axis, pooled=Gaussian(std=std), independent=True)
+        # Unlike the covariance of a large image, this root is never larger than the data.
+        law, used = Replicates(self.axis), np.asarray(readings.paired)[..., 0]
+        law.factor = np.transpose(np.linalg.qr(residuals[used], mode="r"))
+        return law
 
     def _seen_shape(self, inputs: jax.Array) -> tuple[int, ...]:
         shape = np.shape(inputs)
