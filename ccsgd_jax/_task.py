@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ccsgd_jax._arrays import as_arrays, as_parameters, is_float
-from ccsgd_jax._inference._objective import _describe
+from ccsgd_jax._fingerprint import describe
 from ccsgd_jax._problem import Problem
 from ccsgd_jax._rows import Skeleton, count_rows, mark_rows
 from ccsgd_jax._tracing import checked_loss
@@ -178,7 +178,7 @@ def make_task(
             )
         raise
     text, digest = str(traced), hashlib.sha256()
-    _describe(traced, digest.update)
+    describe(traced, digest.update)
     identity = id(loss_fn), table.skeleton.structure, digest.digest()
     task = dataclasses.replace(task, identity=identity, convolves="conv_general_dilated" in text)
     return task, weights, constants

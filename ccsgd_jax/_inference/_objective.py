@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jax.sharding import Mesh
 
+from ccsgd_jax._fingerprint import describe
 from ccsgd_jax._inference._layout import Layout, identity_of
 from ccsgd_jax._inference._rows import Rows, running_on
 from ccsgd_jax._rows import Skeleton
@@ -46,7 +46,7 @@ class Objective:
         if len(traced.out_avals) != 1:
             raise ValueError("The function must return one array, without auxiliary outputs.")
         digest = hashlib.blake2b()
-        _describe(traced, digest.update)
+        describe(traced, digest.update)
         names = tuple(identity_of(part) for part in (function, *known_by))
         return dataclasses.replace(objective, fingerprint=(names, digest.digest()))
 
@@ -99,21 +99,3 @@ def _options() -> dict[str, Any]:
     except jax.errors.JaxRuntimeError:
         return {}
     return options
-
-
-def _describe(traced: core.ClosedJaxpr, write: Callable[[bytes], None]) -> None:
-    """The program's text, and the constants that the text leaves out."""
-    write(str(traced).encode())
-    pending: list[Any] = [traced]
-    while pending:
-        program = pending.pop()
-        jaxpr = getattr(program, "jaxpr", program)
-        constants = list(getattr(program, "consts", ()))
-        for equation in jaxpr.eqns:
-            constants += [v.val for v in equation.invars if isinstance(v, core.Literal)]
-            parts = jax.tree.leaves(list(equation.params.values()))
-            pending += [part for part in parts if isinstance(part, core.ClosedJaxpr | core.Jaxpr)]
-        for constant in constants:
-            if jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key):
-                constant = jax.random.key_data(constant)
-            write(np.asarray(constant).tobytes())

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ccsgd_jax.noise._entire import EntireUnit, even_moments
-from ccsgd_jax.noise._fourier import logit
+from ccsgd_jax.noise._fourier import logit, open_uniform
 from ccsgd_jax.noise._series import from_cumulants, to_cumulants
 
 
@@ -57,6 +57,10 @@ class TriangularUnit(EntireUnit):
 
     def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jnp.subtract(*jax.random.uniform(key, (2, *shape), dtype))
+
+    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        u, v = (open_uniform(k, shape, dtype) for k in (key, jax.random.fold_in(key, 2**31)))
+        return jnp.log(u * v / ((1 - u) * (1 - v))) / (2 * math.pi)
 
     @property
     def tail_rate(self) -> float:
