@@ -228,7 +228,7 @@ def test_an_infinite_variance_is_refused():
         jax.random.key(0),
         steps=200,
         omega=ccsgd.noise.Uniform(1.0),
-        loss_fn=lambda p, w, y: loss_fn(p, w, y) + 1e-3 * p["bias"] * jnp.cos(2 * w),
+        loss_fn=lambda p, w, y: loss_fn(p, w, y) + 1e-3 * jnp.cos((2 + 0 * p["bias"]) * w),
     )
     with pytest.raises(ValueError, match="infinite variance"):
         streaming.intervals(state)
