@@ -65,7 +65,8 @@ class Problem(TracedLoss):
     def device_axes(self) -> list[Any]:
         """The enclosing named axes along which the noisy inputs may differ."""
         axes = set(jax.sharding.get_abstract_mesh().manual_axes)
-        axes.update(effect.name for effect in self.jaxpr.effects if is_named_axis(effect))
+        effects: list[Any] = list(filter(is_named_axis, self.jaxpr.effects))
+        axes.update(effect.name for effect in effects)
         varying = {a for s in self.sources for a in _varying_axes(self.values[s.position])}
         # An axis index is typed as varying only where JAX tracks such things.
         unsure = {axis for axis in axes if not _varying_axes(jax.lax.axis_index(axis))}

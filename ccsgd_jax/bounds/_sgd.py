@@ -219,7 +219,7 @@ def _unroll(
         a, b = coefficients(np.asarray(steps, float))
         # The recursion is a bidiagonal system.
         bands = np.ones((2, len(b) + 1))
-        bands[1, :-1] = np.negative(a)
+        bands[1, :-1] = -np.asarray(a)
         x = linalg.solve_banded((1, 0), bands, np.append(start, b))
         here = (t > done) & (t <= done + len(b))
         result[here], start = x[t[here] - done], x[-1]

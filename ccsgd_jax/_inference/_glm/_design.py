@@ -194,7 +194,7 @@ def _response(formula: Formula, frame: pd.DataFrame, family: str) -> tuple[np.nd
 
 def _refuse_infinite(matrix: np.ndarray, names: Sequence[str], index: pd.Index) -> None:
     if not np.isfinite(matrix.sum()):
-        row, column = np.argwhere(~np.isfinite(matrix))[0]
+        row, column = np.argwhere(~np.isfinite(matrix))[0].tolist()
         raise ValueError(
             f"The term {names[column]} is not finite in row {index[row]}. Drop that row, or use a "
             "transform that is defined there."
