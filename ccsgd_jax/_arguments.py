@@ -1,4 +1,4 @@
-"""Range checks on numeric arguments."""
+"""Checks on arguments that several interfaces share."""
 
 from collections.abc import Callable
 
@@ -41,3 +41,8 @@ def require_count(**values: ArrayLike) -> None:
 def require_probability(**values: ArrayLike) -> None:
     for name, value in values.items():
         require(name, value, lambda x: (x > 0) & (x < 1), "strictly between 0 and 1")
+
+
+def require_tuple(args: object) -> None:
+    if not isinstance(args, tuple | list):
+        raise ValueError("args must be a tuple of the loss's further arguments: write args=(y,).")

@@ -27,7 +27,7 @@ def sum_over(total: int, evaluate: Callable[[jax.Array], Reading], loss: Program
     size = (_CPU_CHUNK if on_cpu else _LARGEST_CHUNK) // footprint
     if on_cpu and size < min(total, _FEWEST_IN_A_CHUNK):
         size = 1
-    # Inside a loop, XLA's CPU convolutions are some sixty times slower.
+    # Inside a loop, XLA's CPU convolutions make a step over ten times slower.
     unroll = on_cpu and any(step.name == "conv_general_dilated" for step in loss.steps)
     if unroll:
         size = max(size, min(math.ceil(total / _UNROLLED_CHUNKS), _LARGEST_CHUNK // footprint))

@@ -143,7 +143,9 @@ def estimate(
         (loss,) = program(mode, operands_at(node, mode))
         if problem.trait.rows >= 0:
             loss = mode.weigh(loss, problem.trait.rows)
-        mean = jnp.sum(weight) * jnp.mean(loss.re, dtype=_accumulator(loss.re))
+        mean = jnp.sum(weight) * jnp.mean(
+            loss.re, dtype=jnp.promote_types(loss.re.dtype, jnp.float32)
+        )
         return mean, jnp.zeros_like(mean, jnp.float32) if loss.gauge is None else loss.gauge
 
     loss, controlled = sum_over(nodes.total, evaluate, program)
@@ -167,10 +169,6 @@ def _clean_statistics(
     node = MonteCarlo(1).nodes(problem.space, key).at(jnp.zeros((), jnp.int32))
     mode = Mode(_acting(growth), carries_plain=problem.statistics.needs_plain)
     return [pair.re for pair in problem.statistics(mode, _displacement(problem)[1](node, mode))]
-
-
-def _accumulator(x: jax.Array) -> Any:
-    return jnp.promote_types(x.dtype, jnp.float32)
 
 
 def _require_partner(problem: Problem) -> None:

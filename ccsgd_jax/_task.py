@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ccsgd_jax._arguments import require_tuple
 from ccsgd_jax._arrays import as_arrays, as_parameters, is_float
 from ccsgd_jax._fingerprint import describe
 from ccsgd_jax._problem import Problem
@@ -59,8 +60,7 @@ def _is_key(leaf: Any) -> bool:
 
 
 def read_table(inputs: Any, args: Any, omega: Any) -> Table:
-    if not isinstance(args, tuple | list):
-        raise ValueError("args must be a tuple of the loss's further arguments: write args=(y,).")
+    require_tuple(args)
     omega = matched(omega, inputs)
     inputs, args = jax.tree.map(_on_host, as_arrays((inputs, tuple(args))))
     if count_rows(inputs) == 0:

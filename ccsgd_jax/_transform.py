@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from ccsgd_jax._arguments import require_tuple
 from ccsgd_jax._arrays import as_parameters, is_array, is_float
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._corrected import Estimate, check_options, estimate
@@ -173,8 +174,7 @@ def _check_call(params: Any, loss_fn: Any, inputs: Any, args: Any, axis_name: An
                 "opt.update(None, state, params, loss_fn=loss_fn, inputs=w, args=(y,)). Where "
                 "arguments cannot be passed, as in TrainState, use corrected_loss instead."
             )
-    if not isinstance(args, tuple | list):
-        raise ValueError("args must be a tuple of the loss's further arguments: write args=(y,).")
+    require_tuple(args)
     masked = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     if any(isinstance(node, optax.MaskedNode) for node in masked):
         raise ValueError(

@@ -120,7 +120,7 @@ class Trainer:
     def run(self, candidates: Sequence[Candidate], start: Any) -> list[Run]:
         """Trains the candidates side by side, on the same batches."""
         runs = [Run(candidate, self.stepper.start(start)) for candidate in candidates]
-        # Inside a loop, XLA's CPU convolutions are some sixty times slower.
+        # Inside a loop, XLA's CPU convolutions make a step over ten times slower.
         alone = self.task.convolves and jax.default_backend() == "cpu"
         blocks = self.feed.blocks(self.random, 1 if alone else self.feed.block_length)
         active, key, step, checked = runs, self._new_key(), 0, 0
