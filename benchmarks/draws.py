@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ccsgd_jax import noise
-from ccsgd_jax._keys import as_key
+from ccsgd_jax._numerics._keys import as_key
 
 SAMPLERS = {
     "jax.random.normal": jax.random.normal,

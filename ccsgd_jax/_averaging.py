@@ -9,10 +9,8 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from ccsgd_jax._arguments import require_non_negative
-from ccsgd_jax._arrays import is_array, is_float
+from ccsgd_jax._numerics import find_state, is_array, is_float, links_after, require_non_negative
 from ccsgd_jax._running import Running, add, move_towards, start_at
-from ccsgd_jax._state import find_state, links_after
 
 
 class AverageState(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import optax
 
-from ccsgd_jax._state import find_state
+from ccsgd_jax._numerics import find_state
 from ccsgd_jax._transform import CorrectionState
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ccsgd_jax._arrays import is_float
+from ccsgd_jax._numerics import is_float
 
 
 class Running(NamedTuple):

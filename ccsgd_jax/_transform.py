@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ccsgd_jax._arguments import require_tuple
-from ccsgd_jax._arrays import as_parameters, is_array, is_float
 from ccsgd_jax._continuation import GrowthControl
-from ccsgd_jax._corrected import Estimate, check_options, estimate
-from ccsgd_jax._incoming import guard_incoming, require_first_in_chain
-from ccsgd_jax._keys import as_key, from_words
-from ccsgd_jax._problem import Problem
-from ccsgd_jax.noise._labels import matched
-from ccsgd_jax.noise._omega import as_laws
-from ccsgd_jax.rules._base import Rule
+from ccsgd_jax._correction import (
+    Estimate,
+    NoisyLoss,
+    check_options,
+    estimate,
+    guard_incoming,
+    require_first_in_chain,
+)
+from ccsgd_jax._numerics import as_key, as_parameters, from_words, is_array, is_float, require_tuple
+from ccsgd_jax.noise import as_laws, matched
+from ccsgd_jax.rules import Rule
 
 # The running means weigh about this many of the latest steps.
 _MEMORY = 100
@@ -134,11 +136,11 @@ def complex_correction(
             raise ValueError("params holds no floating-point array. Write 0.0 for 0, and so on.")
         batch = jax.tree.map(lambda x: _varying(x, axes) if is_array(x) else x, inputs)
 
-        def problem_at(trainable: list[Any]) -> Problem:
+        def problem_at(trainable: list[Any]) -> NoisyLoss:
             merged = [
                 old if new is None else new for old, new in zip(leaves, trainable, strict=True)
             ]
-            return Problem(loss_fn, noise, structure.unflatten(merged), batch, args)
+            return NoisyLoss(loss_fn, noise, structure.unflatten(merged), batch, args)
 
         def objective(trainable: list[Any]) -> tuple[jax.Array, Estimate]:
             result = estimate(problem_at(trainable), rule, growth, step_key)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ccsgd_jax._arguments import require
+from ccsgd_jax._numerics import require
 
 __all__ = ["binary_exponential", "gamma", "multiclass_exponential", "poisson", "squared_error"]
 

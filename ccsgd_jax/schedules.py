@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ccsgd_jax._arguments import require_non_negative, require_positive
+from ccsgd_jax._numerics import require_non_negative, require_positive
 
 __all__ = ["convex", "inverse_time"]
 

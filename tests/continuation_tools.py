@@ -4,16 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._continuation import Mode, Pair, Trait, continuation
+from ccsgd_jax._continuation import Dependence, Mode, Pair, continuation
 
 
 def program_of(function, x, *clean):
     jaxpr = jax.make_jaxpr(function)(x, *clean)
-    return continuation(jaxpr, [Trait(), *[None] * len(clean)])
+    return continuation(jaxpr, [Dependence(), *[None] * len(clean)])
 
 
 def trait_of(function, shape=(4, 3)):
-    return program_of(function, jnp.ones(shape)).outputs[0].trait
+    return program_of(function, jnp.ones(shape)).outputs[0].dependence
 
 
 def continued(function):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ccsgd_jax._keys import as_key, from_words
+from ccsgd_jax._numerics._keys import as_key, from_words
 from ccsgd_jax.noise._gaussian import NORMAL
 
 KEYS, WORDS = 2048, 256

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import streaming
-from ccsgd_jax.streaming._laws import linear_response, random_scaling_quantile
+from ccsgd_jax.streaming._limit_laws import linear_response, random_scaling_quantile
 from ccsgd_jax.streaming._optimizers import Settings
 
 CURVATURES = np.array([0.4, 1.0, 2.5])

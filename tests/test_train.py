@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import ccsgd_jax as ccsgd
 from benchmarks import problems
 from ccsgd_jax import noise
-from ccsgd_jax._risk import Risk
-from ccsgd_jax._task import read_table
+from ccsgd_jax._data import read_table
+from ccsgd_jax._evaluation import Risk
 from ccsgd_jax._train._feeds import Finite, Stream
 from ccsgd_jax._train._selection import Candidate, Checkpoint
 

@@ -9,7 +9,7 @@ from jax import lax
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import noise, rules
-from ccsgd_jax._keys import as_key
+from ccsgd_jax._numerics._keys import as_key
 
 DRAWS = 12_000
 RNG = np.random.default_rng(0)

@@ -1,78 +1,15 @@
 """From a real function to its complex continuation: trace real, evaluate in pairs."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import jax
-
-from . import _control_flow, _custom_derivatives, _idioms, _rewrites
-from ._bottleneck import Bottleneck, narrowest
-from ._builder import Builder, Handler
-from ._compat import is_named_axis, open_jaxpr
-from ._graph import Node, Program, constant_value
-from ._growth import GrowthControl
-from ._idioms import is_batch_statistic
-from ._pairs import Mode, Pair
-from ._refusals import NotAnalyticError, locate, needs_growth_control, not_analytic
-from ._traits import Kind, Rows, Trait
-
-__all__ = [
-    "Bottleneck",
-    "GrowthControl",
-    "Kind",
-    "Mode",
-    "Node",
-    "NotAnalyticError",
-    "Pair",
-    "Program",
-    "Rows",
-    "Trait",
-    "as_written",
-    "constant_output",
-    "continuation",
-    "hoisted",
-    "is_batch_statistic",
-    "is_named_axis",
-    "locate",
-    "narrowest",
-    "needs_growth_control",
-    "not_analytic",
-]
-
-_HANDLERS: dict[str, list[Handler]] = {}
-for _module in (_idioms, _rewrites, _control_flow, _custom_derivatives):
-    for _name, _handlers in _module.HANDLERS.items():
-        _HANDLERS.setdefault(_name, []).extend(_handlers)
-
-
-def continuation(jaxpr: Any, traits: Sequence[Trait | None]) -> Program:
-    """The program of a jaxpr whose inputs with a trait are noisy. It classifies as it goes."""
-    return Builder(_HANDLERS, None).program(jaxpr, traits)
-
-
-def as_written(jaxpr: Any) -> Program:
-    """The program of a jaxpr's own equations."""
-    return continuation(jaxpr, [None] * len(open_jaxpr(jaxpr)[0].invars))
-
-
-def constant_output(jaxpr: Any) -> Any:
-    """The value of a jaxpr's first output if it depends on no input and no tracer; else None."""
-    program = as_written(jaxpr)
-    return constant_value(program.outputs[0], program.steps)
-
-
-def hoisted(jaxpr: Any) -> tuple[list[Any], Program]:
-    """Evaluates all of a jaxpr that its inputs do not affect.
-
-    Returns those values, and the program of the rest, which takes them before the jaxpr's inputs.
-    """
-    program = as_written(jaxpr)
-    varying, fixed = set(program.inputs), {}
-    for step in program.steps:
-        if varying.intersection(step.inputs):
-            fixed.update(dict.fromkeys(node for node in step.inputs if node not in varying))
-            varying.update(step.outputs)
-    fixed.update(dict.fromkeys(node for node in program.outputs if node not in varying))
-    shared = [node for node in fixed if node.step or isinstance(node.value, jax.Array)]
-    values = Program([], shared, program.steps, effects=False)(Mode(), [])
-    return values, Program([*shared, *program.inputs], program.outputs, program.steps)
+from ccsgd_jax._continuation._bottleneck import Bottleneck, narrowest
+from ccsgd_jax._continuation._dependence import Dependence, Kind, RowMixing
+from ccsgd_jax._continuation._graph import Program
+from ccsgd_jax._continuation._growth import GrowthControl
+from ccsgd_jax._continuation._idioms import is_batch_statistic
+from ccsgd_jax._continuation._pairs import Mode, Pair
+from ccsgd_jax._continuation._programs import as_written, constant_output, continuation, hoisted
+from ccsgd_jax._continuation._refusals import (
+    NotAnalyticError,
+    locate,
+    needs_growth_control,
+    not_analytic,
+)

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ._graph import Program
+from ccsgd_jax._continuation._graph import Program
 
 
 class Bottleneck(NamedTuple):
@@ -21,13 +21,15 @@ def narrowest(program: Program, by_row: bool) -> Bottleneck:
     """Cuts the program where the fewest affine values are alive; at worst, at its inputs."""
     readers = Counter(node for step in program.steps for node in step.inputs)
     readers.update(program.outputs)
-    alive = {node: None for node in program.inputs if node.trait and readers[node]}
+    alive = {node: None for node in program.inputs if node.dependence and readers[node]}
     best, size = list(alive), sum(node.size for node in alive)
     smallest = size
     for step in program.steps:
-        noisy = [node for node in step.inputs if node.trait]
+        noisy = [node for node in step.inputs if node.dependence]
         follows = step.linear and all(node in alive for node in noisy)
-        if not follows or (by_row and any(x.trait and x.trait.rows < 0 for x in step.outputs)):
+        if not follows or (
+            by_row and any(x.dependence and x.dependence.rows < 0 for x in step.outputs)
+        ):
             continue
         for node in noisy:
             readers[node] -= 1

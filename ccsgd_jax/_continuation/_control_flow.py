@@ -11,13 +11,13 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ._builder import Builder, Handler
-from ._compat import bind, scan_counts
-from ._graph import Node, PairRule, Program, Step
-from ._pairs import Mode, Pair, real
-from ._traits import Rows, Trait, is_paired, join
+from ccsgd_jax._compat import bind, scan_counts
+from ccsgd_jax._continuation._builder import Builder, Handler
+from ccsgd_jax._continuation._dependence import Dependence, RowMixing, is_paired, join
+from ccsgd_jax._continuation._graph import GraphNode, PairRule, Program, Step
+from ccsgd_jax._continuation._pairs import Mode, Pair, real
 
-Traits = list[Trait | None]
+Dependences = list[Dependence | None]
 
 # Passes over a loop's body after which a degree that still grows is taken to be unbounded.
 _PASSES = 3
@@ -25,45 +25,49 @@ _PASSES = 3
 _SHORT_LOOP = 17
 
 
-def _traits(nodes: Sequence[Node]) -> Traits:
-    return [node.trait for node in nodes]
+def _dependences(nodes: Sequence[GraphNode]) -> Dependences:
+    return [node.dependence for node in nodes]
 
 
-def _either(*options: Trait | None) -> Trait | None:
-    noisy = [trait for trait in options if trait]
-    return join(noisy, Rows.MIXED) if noisy else None
+def _either(*options: Dependence | None) -> Dependence | None:
+    noisy = [dependence for dependence in options if dependence]
+    return join(noisy, RowMixing.MIXED) if noisy else None
 
 
-def _conform(mode: Mode, values: Sequence[Any], traits: Traits) -> list[Any]:
+def _conform(mode: Mode, values: Sequence[Any], dependences: Dependences) -> list[Any]:
     """Gives values one structure, whichever branch or iteration made them."""
-    return [mode.pair(x) if is_paired(t) else real(x) for x, t in zip(values, traits, strict=True)]
+    return [
+        mode.pair(x) if is_paired(t) else real(x) for x, t in zip(values, dependences, strict=True)
+    ]
 
 
 def add_call(
     builder: Builder,
     eqn: JaxprEqn,
-    inputs: list[Node],
+    inputs: list[GraphNode],
     pairs: PairRule,
-    traits: Traits,
+    dependences: Dependences,
     bodies: Sequence[Program],
     repeats: int = 1,
-) -> list[Node]:
+) -> list[GraphNode]:
     """Adds an equation whose paired rule runs `bodies`."""
     step = Step(eqn.primitive.name, inputs, functools.partial(bind, eqn), pairs)
     step.needs_plain = any(body.needs_plain for body in bodies)
     step.has_effect = any(inner.has_effect for body in bodies for inner in body.steps)
     step.work = repeats * sum(body.work for body in bodies)
     step.footprint = repeats * sum(body.footprint for body in bodies)
-    return builder.add(step, [var.aval for var in eqn.outvars], traits)
+    return builder.add(step, [var.aval for var in eqn.outvars], dependences)
 
 
 def _settle(
-    build: Callable[[Traits], Program], carry: Traits, length: float = math.inf
-) -> tuple[Program, Traits]:
-    """A loop's body, and traits that hold for its carry at every iteration."""
+    build: Callable[[Dependences], Program], carry: Dependences, length: float = math.inf
+) -> tuple[Program, Dependences]:
+    """A loop's body, and dependences that hold for its carry at every iteration."""
     for passes in itertools.count(1):
         body = build(carry)
-        grown = [_either(old, new.trait) for old, new in zip(carry, body.outputs, strict=False)]
+        grown = [
+            _either(old, new.dependence) for old, new in zip(carry, body.outputs, strict=False)
+        ]
         raised = [
             old and new and dataclasses.replace(old, degree=new.degree)
             for old, new in zip(carry, grown, strict=True)
@@ -81,21 +85,23 @@ def _settle(
     return body, grown
 
 
-def _scan(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def _scan(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     constants, carried = scan_counts(eqn)
-    end, params, traits = constants + carried, eqn.params, _traits(inputs)
+    end, params, dependences = constants + carried, eqn.params, _dependences(inputs)
 
-    def sliced(trait: Trait | None) -> Trait | None:
-        if trait is None or trait.rows < 0:
-            return trait
-        return trait.with_rows(trait.rows - 1 if trait.rows else Rows.MIXED)
+    def sliced(dependence: Dependence | None) -> Dependence | None:
+        if dependence is None or dependence.rows < 0:
+            return dependence
+        return dependence.with_rows(dependence.rows - 1 if dependence.rows else RowMixing.MIXED)
 
-    def build(carry: Traits) -> Program:
-        slices = map(sliced, traits[end:])
-        return builder.subprogram(params["jaxpr"], [*traits[:constants], *carry, *slices])
+    def build(carry: Dependences) -> Program:
+        slices = map(sliced, dependences[end:])
+        return builder.subprogram(params["jaxpr"], [*dependences[:constants], *carry, *slices])
 
-    body, carry = _settle(build, traits[constants:end], params["length"])
-    stacked = [t.with_rows(t.rows + 1) if t and t.rows >= 0 else t for t in _traits(body.outputs)]
+    body, carry = _settle(build, dependences[constants:end], params["length"])
+    stacked = [
+        t.with_rows(t.rows + 1) if t and t.rows >= 0 else t for t in _dependences(body.outputs)
+    ]
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
         # Gauges are scalars, which a scan cannot slice.
@@ -126,17 +132,17 @@ def _with_gauge(value: Any, gauge: jax.Array | None) -> Any:
     return value._replace(gauge=gauge) if isinstance(value, Pair) else value
 
 
-def _while(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
-    params, traits = eqn.params, _traits(inputs)
+def _while(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
+    params, dependences = eqn.params, _dependences(inputs)
     first = params["cond_nconsts"]
     end = first + params["body_nconsts"]
 
-    def build(carry: Traits) -> Program:
-        return builder.subprogram(params["body_jaxpr"], [*traits[first:end], *carry])
+    def build(carry: Dependences) -> Program:
+        return builder.subprogram(params["body_jaxpr"], [*dependences[first:end], *carry])
 
-    body, carry = _settle(build, traits[end:])
-    test = builder.subprogram(params["cond_jaxpr"], [*traits[:first], *carry])
-    if noisy_test := test.outputs[0].trait:
+    body, carry = _settle(build, dependences[end:])
+    test = builder.subprogram(params["cond_jaxpr"], [*dependences[:first], *carry])
+    if noisy_test := test.outputs[0].dependence:
         return builder.on_real_parts(eqn, inputs, noisy_test)
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
@@ -149,32 +155,34 @@ def _while(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
     return add_call(builder, eqn, inputs, pairs, carry, [body])
 
 
-def _cond(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
-    if inputs[0].trait:
+def _cond(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
+    if inputs[0].dependence:
         return None
-    bodies = [builder.subprogram(jaxpr, _traits(inputs[1:])) for jaxpr in eqn.params["branches"]]
-    traits = list(map(_either, *(_traits(body.outputs) for body in bodies)))
+    bodies = [
+        builder.subprogram(jaxpr, _dependences(inputs[1:])) for jaxpr in eqn.params["branches"]
+    ]
+    dependences = list(map(_either, *(_dependences(body.outputs) for body in bodies)))
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
         def branch(body: Program) -> list[Any]:
-            return _conform(mode, body(mode, operands[1:]), traits)
+            return _conform(mode, body(mode, operands[1:]), dependences)
 
         return lax.switch(operands[0], [functools.partial(branch, body) for body in bodies])
 
-    return add_call(builder, eqn, inputs, pairs, traits, bodies)
+    return add_call(builder, eqn, inputs, pairs, dependences, bodies)
 
 
-def _remat(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
-    body = builder.subprogram(eqn.params["jaxpr"], _traits(inputs))
+def _remat(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
+    body = builder.subprogram(eqn.params["jaxpr"], _dependences(inputs))
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
         options = {"policy": eqn.params["policy"], "prevent_cse": bool(eqn.params["prevent_cse"])}
         return jax.checkpoint(lambda operands: body(mode, operands), **options)(operands)
 
-    return add_call(builder, eqn, inputs, pairs, _traits(body.outputs), [body])
+    return add_call(builder, eqn, inputs, pairs, _dependences(body.outputs), [body])
 
 
-def inline_call(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def inline_call(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     (body,) = [eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params]
     return builder.inline(body, inputs)
 

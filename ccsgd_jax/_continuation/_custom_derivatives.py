@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from ._builder import Builder, Handler
-from ._compat import bind
-from ._control_flow import add_call, inline_call
-from ._graph import Node, Program
-from ._pairs import Mode, Pair, largest, real
-from ._traits import Kind, Rows, Trait, is_paired, join
+from ccsgd_jax._compat import bind
+from ccsgd_jax._continuation._builder import Builder, Handler
+from ccsgd_jax._continuation._control_flow import add_call, inline_call
+from ccsgd_jax._continuation._dependence import Dependence, Kind, RowMixing, is_paired, join
+from ccsgd_jax._continuation._graph import GraphNode, Program
+from ccsgd_jax._continuation._pairs import Mode, Pair, largest, real
 
 
-def _inexact(nodes: Sequence[Node], start: int = 0) -> list[int]:
+def _inexact(nodes: Sequence[GraphNode], start: int = 0) -> list[int]:
     return [
         i for i, x in enumerate(nodes) if i >= start and jnp.issubdtype(x.aval.dtype, jnp.inexact)
     ]
@@ -39,11 +39,11 @@ def _backward_jaxpr(eqn: JaxprEqn, forward: Program, varied: list[int], results:
 
 
 def _keeps_rows(forward: Program, backward: Program, varied: list[int]) -> bool:
-    if any(node.trait and node.trait.rows < 0 for node in forward.outputs):
+    if any(node.dependence and node.dependence.rows < 0 for node in forward.outputs):
         return False
     for index, cotangent in zip(varied, backward.outputs, strict=True):
-        operand, slope = forward.inputs[index].trait, cotangent.trait
-        if slope and (slope.rows != operand.rows if operand else slope.rows < Rows.SUMMED):
+        operand, slope = forward.inputs[index].dependence, cotangent.dependence
+        if slope and (slope.rows != operand.rows if operand else slope.rows < RowMixing.SUMMED):
             return False
     return True
 
@@ -61,10 +61,14 @@ def _batched_like(results: Any, operands: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(anything, x, x), results)
 
 
-def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
-    traits = [node.trait for node in inputs]
-    forward = builder.subprogram(eqn.params["call_jaxpr"], traits)
-    seen = [trait for trait in (*traits, *(node.trait for node in forward.outputs)) if trait]
+def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
+    dependences = [node.dependence for node in inputs]
+    forward = builder.subprogram(eqn.params["call_jaxpr"], dependences)
+    seen = [
+        dependence
+        for dependence in (*dependences, *(node.dependence for node in forward.outputs))
+        if dependence
+    ]
     if not all(map(is_paired, seen)):
         return builder.on_real_parts(eqn, inputs, join(seen))
 
@@ -72,27 +76,32 @@ def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] |
     jaxpr = _backward_jaxpr(eqn, forward, varied, results)
     # A rule often calls its own function, of which the backward pass needs only the value.
     by_value = {name: [*builder.handlers[name][:-1], inline_call] for name in HANDLERS}
-    only_cotangents = [None] * len(inputs) + [Trait()] * len(results)
+    only_cotangents = [None] * len(inputs) + [Dependence()] * len(results)
     in_cotangents = builder.subprogram(jaxpr, only_cotangents, **by_value)
-    if not all(node.trait.affine for node in in_cotangents.outputs if node.trait):
+    if not all(node.dependence.affine for node in in_cotangents.outputs if node.dependence):
         return builder.refuse(eqn, inputs, "custom derivative")
 
     # A cotangent counts for no degree: the loss outside this call accounts for it.
-    outputs = [forward.outputs[i].trait for i in results]
-    cotangents = [Trait(degree=0, rows=trait.rows if trait else Rows.MIXED) for trait in outputs]
-    backward = builder.subprogram(jaxpr, [*traits, *cotangents], **by_value)
-    slopes = [
-        dataclasses.replace(node.trait, degree=node.trait.degree + (t.degree if t else 0))
-        for node, t in zip(backward.outputs, (traits[i] for i in varied), strict=True)
-        if node.trait
+    outputs = [forward.outputs[i].dependence for i in results]
+    cotangents = [
+        Dependence(degree=0, rows=dependence.rows if dependence else RowMixing.MIXED)
+        for dependence in outputs
     ]
-    whole = dataclasses.replace(join([*seen, *slopes], Rows.MIXED), true_gradient=False)
+    backward = builder.subprogram(jaxpr, [*dependences, *cotangents], **by_value)
+    slopes = [
+        dataclasses.replace(node.dependence, degree=node.dependence.degree + (t.degree if t else 0))
+        for node, t in zip(backward.outputs, (dependences[i] for i in varied), strict=True)
+        if node.dependence
+    ]
+    whole = dataclasses.replace(join([*seen, *slopes], RowMixing.MIXED), true_gradient=False)
     if whole.kind == Kind.NOT_ANALYTIC:
         return builder.on_real_parts(eqn, inputs, whole)
     keeps_rows = _keeps_rows(forward, backward, varied)
-    traits_out = [
+    dependences_out = [
         whole.with_rows(
-            node.trait.rows if keeps_rows and node.trait else min(whole.rows, Rows.MIXED)
+            node.dependence.rows
+            if keeps_rows and node.dependence
+            else min(whole.rows, RowMixing.MIXED)
         )
         if index in results
         else None
@@ -132,7 +141,7 @@ def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] |
         # The cotangents carry the row weights already.
         return call(dataclasses.replace(mode, row_weights=None), list(operands))
 
-    return add_call(builder, eqn, inputs, pairs, traits_out, [forward, backward])
+    return add_call(builder, eqn, inputs, pairs, dependences_out, [forward, backward])
 
 
 HANDLERS: dict[str, list[Handler]] = {"custom_jvp_call": [_custom], "custom_vjp_call": [_custom]}

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from ._builder import Builder
-from ._graph import Node, Step
-from ._traits import is_paired
+from ccsgd_jax._continuation._builder import Builder
+from ccsgd_jax._continuation._dependence import is_paired
+from ccsgd_jax._continuation._graph import GraphNode, Step
 
 _MOVES = frozenset(
     "broadcast_in_dim reshape squeeze transpose slice rev copy convert_element_type pvary".split()
@@ -17,18 +17,18 @@ _MOVES = frozenset(
 class Exponential(NamedTuple):
     """factor × exp(exponent), with a clean factor of the same shape."""
 
-    factor: Node
-    exponent: Node
+    factor: GraphNode
+    exponent: GraphNode
 
 
 def _moved(step: Step, x: Any) -> Any:
     return step.plain([x])[0]
 
 
-def as_exponential(builder: Builder, node: Node) -> Exponential | None:
+def as_exponential(builder: Builder, node: GraphNode) -> Exponential | None:
     """The node as an `Exponential`, if it is a product of exponentials and clean values."""
     step = node.step
-    if not (step and is_paired(node.trait) and jnp.issubdtype(node.aval.dtype, jnp.floating)):
+    if not (step and is_paired(node.dependence) and jnp.issubdtype(node.aval.dtype, jnp.floating)):
         return None
     if step.name == "exp":
         return Exponential(builder.trace(lambda x: jnp.ones_like(x), node), step.inputs[0])
@@ -39,7 +39,7 @@ def as_exponential(builder: Builder, node: Node) -> Exponential | None:
     if step.name not in ("mul", "div"):  # A noisy divisor has become a product already.
         return None
     found = {}
-    for x in dict.fromkeys(x for x in step.inputs if x.trait):
+    for x in dict.fromkeys(x for x in step.inputs if x.dependence):
         if (inner := as_exponential(builder, x)) is None:
             return None
         found[x] = inner
@@ -51,11 +51,11 @@ def as_exponential(builder: Builder, node: Node) -> Exponential | None:
     )
 
 
-def logarithm(builder: Builder, x: Node) -> Node | None:
+def logarithm(builder: Builder, x: GraphNode) -> GraphNode | None:
     parts = as_exponential(builder, x)
     return parts and builder.trace(lambda factor, exponent: jnp.log(factor) + exponent, *parts)
 
 
-def power(builder: Builder, x: Node, order: float) -> Node | None:
+def power(builder: Builder, x: GraphNode, order: float) -> GraphNode | None:
     parts = as_exponential(builder, x)
     return parts and builder.trace(lambda f, exponent: f**order * jnp.exp(order * exponent), *parts)

@@ -15,9 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import wofz
 
-from ccsgd_jax._trigonometry import sincos, tan_ratio
-
-from ._traits import Kind
+from ccsgd_jax._continuation._dependence import Kind
+from ccsgd_jax._numerics import sincos, tan_ratio
 
 Complex = tuple[jax.Array, jax.Array]
 ValueAndSlope = tuple[Complex, Complex]

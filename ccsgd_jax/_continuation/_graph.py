@@ -9,20 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ._origin import Origin
-from ._pairs import Mode, Pair, largest, plain, real
-from ._traits import Trait
+from ccsgd_jax._continuation._dependence import Dependence
+from ccsgd_jax._continuation._origin import Origin
+from ccsgd_jax._continuation._pairs import Mode, Pair, largest, plain, real
 
 PlainRule = Callable[[Sequence[Any]], list[Any]]
 PairRule = Callable[[Mode, Sequence[Any]], list[Any]]
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class GraphNode:
     """An array: an input, a constant (with a `value`), or an output of `step`."""
 
     aval: Any
-    trait: Trait | None = None
+    dependence: Dependence | None = None
     step: "Step | None" = None
     value: Any = None
 
@@ -50,10 +50,10 @@ class Step:
     """
 
     name: str
-    inputs: list[Node]
+    inputs: list[GraphNode]
     plain: PlainRule
     pairs: PairRule | None = None
-    outputs: list[Node] = dataclasses.field(default_factory=list)
+    outputs: list[GraphNode] = dataclasses.field(default_factory=list)
     linear: bool = False
     needs_plain: bool = False
     has_effect: bool = False
@@ -82,14 +82,14 @@ class Program:
 
     def __init__(
         self,
-        inputs: Sequence[Node],
-        outputs: Sequence[Node],
+        inputs: Sequence[GraphNode],
+        outputs: Sequence[GraphNode],
         steps: Iterable[Step],
         *,
         effects: bool = True,
     ) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
-        self.read: set[Node] = set(outputs)
+        self.read: set[GraphNode] = set(outputs)
         given, kept = set(inputs), []
         for step in reversed(list(steps)):
             wanted = any(node in self.read and node not in given for node in step.outputs)
@@ -98,7 +98,7 @@ class Program:
                 self.read.update(step.inputs)
         self.steps = kept[::-1]
 
-    def only(self, outputs: Sequence[Node], *, effects: bool = False) -> "Program":
+    def only(self, outputs: Sequence[GraphNode], *, effects: bool = False) -> "Program":
         """The part of this program that computes `outputs`."""
         return Program(self.inputs, outputs, self.steps, effects=effects)
 
@@ -116,7 +116,7 @@ class Program:
     @functools.cached_property
     def footprint(self) -> int:
         """How many numbers the noisy path holds."""
-        inputs = sum(node.size for node in self.inputs if node.trait and node in self.read)
+        inputs = sum(node.size for node in self.inputs if node.dependence and node in self.read)
         noisy = [step for step in self.steps if step.pairs is not None]
         return inputs + sum(step.footprint + sum(x.size for x in step.outputs) for step in noisy)
 
@@ -130,7 +130,7 @@ class Program:
         """Evaluates the outputs. Real arrays throughout give the function as it was written."""
         known = dict(zip(self.inputs, values, strict=True))
 
-        def read(node: Node) -> Any:
+        def read(node: GraphNode) -> Any:
             return known.get(node, node.value)
 
         for step in self.steps:
@@ -140,7 +140,7 @@ class Program:
         return [read(node) for node in self.outputs]
 
 
-def constant_value(node: Node, steps: Sequence[Step]) -> Any:
+def constant_value(node: GraphNode, steps: Sequence[Step]) -> Any:
     """The value of a node that depends on no input and no tracer; otherwise None."""
     program = Program([], [node], steps, effects=False)
     leaves = [leaf for leaf in program.read if leaf.step is None]

@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ._builder import Builder, Handler
-from ._compat import bind
-from ._graph import Node, Step
-from ._pairs import Mode, Pair, real
-from ._traits import Culprit, Kind, Rows, is_paired
+from ccsgd_jax._compat import bind
+from ccsgd_jax._continuation._builder import Builder, Handler
+from ccsgd_jax._continuation._dependence import Culprit, Kind, RowMixing, is_paired
+from ccsgd_jax._continuation._graph import GraphNode, Step
+from ccsgd_jax._continuation._pairs import Mode, Pair, real
 
 _NN, _SPECIAL = "jax/_src/nn/functions.py", "jax/_src/ops/special.py"
 _SOFTMAX = {
@@ -42,46 +42,48 @@ _NORMALISED = set(
 )
 
 
-def is_batch_statistic(node: Node) -> bool:
+def is_batch_statistic(node: GraphNode) -> bool:
     """Whether the node is a running mean or variance that a BatchNorm layer keeps."""
-    origin = node.step.origin if node.step and is_paired(node.trait) else None
+    origin = node.step.origin if node.step and is_paired(node.dependence) else None
     return origin is not None and origin.within(_BATCH_NORM) and not origin.within(_NORMALISED)
 
 
 def _within(functions: Collection[tuple[str, str]], handler: Handler) -> Handler:
-    def guarded(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
-        continued = all(is_paired(node.trait) for node in inputs if node.trait)
+    def guarded(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
+        continued = all(is_paired(node.dependence) for node in inputs if node.dependence)
         applies = continued and builder.origin.within(functions)
         return handler(builder, eqn, inputs) if applies else None
 
     return guarded
 
 
-def _step(eqn: JaxprEqn, inputs: list[Node], rule: Callable[..., Pair]) -> Step:
+def _step(eqn: JaxprEqn, inputs: list[GraphNode], rule: Callable[..., Pair]) -> Step:
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Pair]:
         return [rule(*operands)]
 
     return Step(f"smooth {eqn.primitive.name}", inputs, functools.partial(bind, eqn), pairs)
 
 
-def _shift(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def _shift(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     """A softmax ignores any shift, so its max may also centre the imaginary parts."""
-    axes, trait = eqn.params["axes"], inputs[0].trait
-    assert trait is not None
-    rows = trait.nonlinear().rows
+    axes, dependence = eqn.params["axes"], inputs[0].dependence
+    assert dependence is not None
+    rows = dependence.nonlinear().rows
     if rows >= 0:
-        rows = Rows.MIXED if rows in axes else rows - sum(axis < rows for axis in axes)
-    trait = trait.with_rows(rows).at_least(Kind.SINGULAR, Culprit("softmax", builder.origin))
+        rows = RowMixing.MIXED if rows in axes else rows - sum(axis < rows for axis in axes)
+    dependence = dependence.with_rows(rows).at_least(
+        Kind.SINGULAR, Culprit("softmax", builder.origin)
+    )
 
     def shift(z: Pair) -> Pair:
         return Pair(lax.stop_gradient(bind(eqn, [z.re])[0]), z.im.mean(axes))
 
-    return builder.add_equation(eqn, _step(eqn, inputs, shift), trait)
+    return builder.add_equation(eqn, _step(eqn, inputs, shift), dependence)
 
 
-def _idle_floor(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _idle_floor(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
     """A max with a bound that real inputs pass only by rounding."""
-    noisy = [node.trait for node in inputs if node.trait]
+    noisy = [node.dependence for node in inputs if node.dependence]
     if len(noisy) > 1:
         return None
 
@@ -96,65 +98,67 @@ def _idle_floor(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Nod
     return builder.add_equation(eqn, _step(eqn, inputs, floor), noisy[0])
 
 
-def _of_real_part(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def _of_real_part(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     """A test that is constant near real inputs: the shift is finite, or the sum is positive."""
     return builder.on_real_parts(eqn, inputs, None)
 
 
-def _abs_of_sum(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def _abs_of_sum(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     return [builder.trace(lambda total: total * lax.sign(total), *inputs)]
 
 
-def _softmax_exp(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def _softmax_exp(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     return [builder.function("softmax", *inputs)]
 
 
-def _softmax_log(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def _softmax_log(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     return [builder.function("log", *inputs, controlled=False)]
 
 
-def _softmax_div(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+def _softmax_div(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
     inverse = builder.function("division", inputs[1], controlled=False)
     return [builder.trace(lax.mul, inputs[0], inverse)]
 
 
-def _gelu_tanh(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _gelu_tanh(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
     """Controls x itself in tanh(c (x + k x³)); the cubic is large only where tanh is flat."""
     x = inputs[0]
     for name in ("mul", "add"):
         if x.step is None or x.step.name != name:
             return None
-        x = next(node for node in x.step.inputs if node.trait)
+        x = next(node for node in x.step.inputs if node.dependence)
     return [builder.function("gelu", x)]
 
 
-def _ndtr_branch(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _ndtr_branch(
+    builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]
+) -> list[GraphNode] | None:
     """JAX 0.10 picks among equal formulae for accuracy; one of them has no abs."""
-    smooth = [node for node in inputs[1:] if is_paired(node.trait)]
+    smooth = [node for node in inputs[1:] if is_paired(node.dependence)]
     return smooth[:1] if smooth and builder.origin.within({("scipy/special.py", "_ndtr")}) else None
 
 
-def _logaddexp(builder: Builder, inputs: list[Node]) -> Node:
+def _logaddexp(builder: Builder, inputs: list[GraphNode]) -> GraphNode:
     # A finite constant is the accurate base; anything else could be a mask of -inf.
     constants = [builder.constant(node) for node in inputs]
     finite = [c is not None and bool(np.isfinite(c).all()) for c in constants]
-    first = finite[0] or (not finite[1] and inputs[0].trait is not None)
+    first = finite[0] or (not finite[1] and inputs[0].dependence is not None)
     base, other = inputs if first else inputs[::-1]
     excess = builder.function("softplus", builder.trace(jnp.subtract, other, base))
     return builder.trace(jnp.add, base, excess)
 
 
-def _ndtr(builder: Builder, inputs: list[Node]) -> Node:
+def _ndtr(builder: Builder, inputs: list[GraphNode]) -> GraphNode:
     return builder.trace(lambda x: lax.erfc(x * -math.sqrt(0.5)) / 2, *inputs)
 
 
-def _x_times(log: Callable[..., Any], builder: Builder, inputs: list[Node]) -> Node:
-    if inputs[0].trait:
+def _x_times(log: Callable[..., Any], builder: Builder, inputs: list[GraphNode]) -> GraphNode:
+    if inputs[0].dependence:
         return builder.trace(lambda x, y: x * log(y), *inputs)
     return builder.trace(lambda x, y: jnp.where(x == 0, 0, x * log(y)), *inputs)
 
 
-_CUSTOM: dict[tuple[str, str], Callable[[Builder, list[Node]], Node]] = {
+_CUSTOM: dict[tuple[str, str], Callable[[Builder, list[GraphNode]], GraphNode]] = {
     ("jax/_src/scipy/special.py", "_xlogy_jvp"): functools.partial(_x_times, jnp.log),
     ("jax/_src/scipy/special.py", "_xlog1py_jvp"): functools.partial(_x_times, jnp.log1p),
     ("jax/_src/lax/other.py", "_logaddexp_jvp"): _logaddexp,
@@ -162,7 +166,9 @@ _CUSTOM: dict[tuple[str, str], Callable[[Builder, list[Node]], Node]] = {
 }
 
 
-def _library_derivative(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _library_derivative(
+    builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]
+) -> list[GraphNode] | None:
     """JAX's own derivative rules are true derivatives, so the function alone says everything."""
     source = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info.replace("\\", "/")
     name, _, location = source.partition(" at ")
@@ -170,7 +176,7 @@ def _library_derivative(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> 
     # `defjvps` wraps the user's rules in a function of JAX's.
     if "/jax/_src/" not in file or file.endswith("custom_derivatives.py"):
         return None
-    if all(is_paired(node.trait) for node in inputs if node.trait):
+    if all(is_paired(node.dependence) for node in inputs if node.dependence):
         for (suffix, wanted), rewrite in _CUSTOM.items():
             if name == wanted and file.endswith(suffix):
                 return [rewrite(builder, inputs)]

@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from ._compat import array_type, bind
-from ._graph import Node, Step
-from ._pairs import Mode, Pair, real
-from ._rows import COLLECTIVES, ELEMENTWISE, contracts_rows, rows_after
-from ._traits import Rows, Trait, join
+from ccsgd_jax._compat import array_type, bind
+from ccsgd_jax._continuation._dependence import Dependence, RowMixing, join
+from ccsgd_jax._continuation._graph import GraphNode, Step
+from ccsgd_jax._continuation._pairs import Mode, Pair, real
+from ccsgd_jax._continuation._row_axes import COLLECTIVES, ELEMENTWISE, contracts_rows, rows_after
 
 PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
 
@@ -78,15 +78,17 @@ def _imaginary(eqn: JaxprEqn, operands: Sequence[Any], linear: Sequence[int]) ->
     return bind(eqn, parts, **({"fill_value": 0} if name == "gather" else {}))
 
 
-def linear_step(eqn: JaxprEqn, inputs: list[Node], linear: Sequence[int]) -> tuple[Step, Trait]:
-    """The step of an equation that is linear in the operands `linear`, and its results' trait."""
-    noisy = {index: node.trait for index, node in enumerate(inputs) if node.trait}
-    trait = join([t.with_rows(rows_after(eqn, index, t.rows)) for index, t in noisy.items()])
+def linear_step(
+    eqn: JaxprEqn, inputs: list[GraphNode], linear: Sequence[int]
+) -> tuple[Step, Dependence]:
+    """The step of an equation that is linear in the operands `linear`."""
+    noisy = {index: node.dependence for index, node in enumerate(inputs) if node.dependence}
+    dependence = join([t.with_rows(rows_after(eqn, index, t.rows)) for index, t in noisy.items()])
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Pair]:
         operands = list(operands)
         for index, operand in noisy.items():
-            if trait.rows == Rows.SUMMED and operand.rows >= 0:
+            if dependence.rows == RowMixing.SUMMED and operand.rows >= 0:
                 operands[index] = mode.weigh(operands[index], operand.rows)
         re = bind(eqn, [real(operand) for operand in operands])
         return list(map(Pair, re, _imaginary(eqn, operands, linear)))
@@ -96,19 +98,21 @@ def linear_step(eqn: JaxprEqn, inputs: list[Node], linear: Sequence[int]) -> tup
     is_real = jnp.issubdtype(array_type(eqn.outvars[0]).dtype, jnp.floating)
     step.linear = is_real and name not in {"stop_gradient", *COLLECTIVES}
     return step, dataclasses.replace(
-        trait, true_gradient=False
-    ) if name == "stop_gradient" else trait
+        dependence, true_gradient=False
+    ) if name == "stop_gradient" else dependence
 
 
-def product_step(eqn: JaxprEqn, inputs: list[Node]) -> tuple[Step, Trait]:
-    """The step of a product of two noisy operands, and its result's trait."""
-    left, right = (node.trait for node in inputs)
+def product_step(eqn: JaxprEqn, inputs: list[GraphNode]) -> tuple[Step, Dependence]:
+    """The step of a product of two noisy operands, and its result's dependence."""
+    left, right = (node.dependence for node in inputs)
     assert left is not None and right is not None
     summed = contracts_rows(eqn, left.rows, right.rows)
     moved = [
         t.with_rows(rows_after(eqn, i, t.rows)).nonlinear() for i, t in enumerate((left, right))
     ]
-    trait = dataclasses.replace(join(moved, Rows.MIXED), degree=left.degree + right.degree)
+    dependence = dataclasses.replace(
+        join(moved, RowMixing.MIXED), degree=left.degree + right.degree
+    )
     is_square = eqn.primitive.name == "mul" and inputs[0] is inputs[1]
 
     def times(x: Any, y: Any) -> Any:
@@ -126,4 +130,4 @@ def product_step(eqn: JaxprEqn, inputs: list[Node]) -> tuple[Step, Trait]:
 
     name = eqn.primitive.name
     step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=2 * _work(eqn))
-    return step, trait.with_rows(Rows.SUMMED) if summed else trait
+    return step, dependence.with_rows(RowMixing.SUMMED) if summed else dependence

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ._functions import FUNCTIONS, Danger
-from ._graph import Node, Step
-from ._growth import restrain
-from ._origin import Origin
-from ._pairs import Mode, Pair
-from ._traits import Culprit, Kind, Trait
+from ccsgd_jax._continuation._dependence import Culprit, Dependence, Kind
+from ccsgd_jax._continuation._functions import FUNCTIONS, Danger
+from ccsgd_jax._continuation._graph import GraphNode, Step
+from ccsgd_jax._continuation._growth import restrain
+from ccsgd_jax._continuation._origin import Origin
+from ccsgd_jax._continuation._pairs import Mode, Pair
 
 _FUNCTION_COST = 20  # in multiplications
 
@@ -68,13 +68,17 @@ def _apply(site: _Site, mode: Mode, z: Pair) -> Pair:
     return Pair(re.astype(z.re.dtype), im.astype(z.re.dtype), gauge=gauge)
 
 
-def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple[Step, Trait]:
-    """The step that applies `FUNCTIONS[name]` to x, and the trait of its result."""
-    function, argument = FUNCTIONS[name], x.trait
+def function_step(
+    name: str, x: GraphNode, origin: Origin, controlled: bool
+) -> tuple[Step, Dependence]:
+    """The step that applies `FUNCTIONS[name]` to x, and the dependence of its result."""
+    function, argument = FUNCTIONS[name], x.dependence
     assert argument is not None
     kind = function.kind if argument.affine else max(function.kind, Kind.FAST_GROWTH)
-    trait = argument.nonlinear().at_least(kind, Culprit(name, origin))
-    trait = dataclasses.replace(trait, oscillates=trait.oscillates or function.oscillates)
+    dependence = argument.nonlinear().at_least(kind, Culprit(name, origin))
+    dependence = dataclasses.replace(
+        dependence, oscillates=dependence.oscillates or function.oscillates
+    )
     danger = function.danger
     if danger == Danger.ANY and argument.affine:
         danger = Danger.IMAGINARY  # V does not move the real part of an affine argument
@@ -93,4 +97,4 @@ def function_step(name: str, x: Node, origin: Origin, controlled: bool) -> tuple
 
     step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)
     step.needs_plain, step.work = needs_plain, _FUNCTION_COST * x.size
-    return step, trait
+    return step, dependence

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._growth import GrowthControl
+from ccsgd_jax._continuation._growth import GrowthControl
 
 
 class Pair(NamedTuple):

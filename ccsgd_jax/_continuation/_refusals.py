@@ -1,6 +1,6 @@
 """The errors that say why a loss cannot be corrected exactly, and what to do instead."""
 
-from ._traits import Culprit, Kind, Trait
+from ccsgd_jax._continuation._dependence import Culprit, Dependence, Kind
 
 
 class NotAnalyticError(ValueError):
@@ -49,10 +49,10 @@ def locate(culprit: Culprit) -> str:
     return f"`{culprit.operation}`{inside} to a noisy value at {culprit.origin.user_line}"
 
 
-def not_analytic(trait: Trait) -> NotAnalyticError:
+def not_analytic(dependence: Dependence) -> NotAnalyticError:
     """The refusal of a loss that no setting can correct."""
-    assert trait.culprit is not None
-    operation = trait.culprit.operation
+    assert dependence.culprit is not None
+    operation = dependence.culprit.operation
     if operation in _REMEDIES:
         cause = f"It is not analytic, so no complex correction exists. {_REMEDIES[operation]}"
     elif operation == "custom derivative":
@@ -65,20 +65,20 @@ def not_analytic(trait: Trait) -> NotAnalyticError:
             "No analytic continuation of it is known here. Write it with sums, products, powers "
             "and elementary functions of jax.numpy."
         )
-    return NotAnalyticError(f"The loss applies {locate(trait.culprit)}\n{cause} {_CLEAN}")
+    return NotAnalyticError(f"The loss applies {locate(dependence.culprit)}\n{cause} {_CLEAN}")
 
 
-def needs_growth_control(trait: Trait) -> NotAnalyticError:
+def needs_growth_control(dependence: Dependence) -> NotAnalyticError:
     """The refusal of a loss that can be corrected, but only approximately."""
-    assert trait.culprit is not None
+    assert dependence.culprit is not None
     cause = (
         "It has a singularity in the complex plane, which biases the correction."
-        if trait.kind == Kind.SINGULAR
+        if dependence.kind == Kind.SINGULAR
         else "There it grows faster than any exponential off the real line, so the corrected "
         "gradient may have no mean."
     )
     return NotAnalyticError(
-        f"The loss applies {locate(trait.culprit)}\n{cause} For a stable, approximate correction, "
-        "pass growth=ccsgd.GrowthControl(), or use ccsgd.train. For an exact one, "
-        f"{_EXACT.get(trait.culprit.operation, _EXACT_MODELS)}."
+        f"The loss applies {locate(dependence.culprit)}\n{cause} For a stable, approximate "
+        "correction, pass growth=ccsgd.GrowthControl(), or use ccsgd.train. For an exact one, "
+        f"{_EXACT.get(dependence.culprit.operation, _EXACT_MODELS)}."
     )

@@ -10,26 +10,27 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ccsgd_jax._continuation._builder import Builder, Handler
+from ccsgd_jax._continuation._dependence import is_paired
+from ccsgd_jax._continuation._graph import GraphNode
+
 from . import _exponentials
-from ._builder import Builder, Handler
-from ._graph import Node
-from ._traits import is_paired
 
 _LARGEST_POWER = 64
 
 
-def _is_complex(node: Node) -> bool:
+def _is_complex(node: GraphNode) -> bool:
     return jnp.issubdtype(node.aval.dtype, jnp.complexfloating)
 
 
-def _argument_of(name: str, node: Node) -> Node | None:
+def _argument_of(name: str, node: GraphNode) -> GraphNode | None:
     """x, if the node is name(x) and x can be continued."""
-    if node.step and node.step.name == name and is_paired(node.step.inputs[0].trait):
+    if node.step and node.step.name == name and is_paired(node.step.inputs[0].dependence):
         return node.step.inputs[0]
     return None
 
 
-def _squared(builder: Builder, x: Node) -> Node | None:
+def _squared(builder: Builder, x: GraphNode) -> GraphNode | None:
     """x² where x is an absolute value or a root, whose square is smoother than itself."""
     if radicand := _argument_of("sqrt", x):
         return radicand
@@ -41,16 +42,16 @@ def _squared(builder: Builder, x: Node) -> Node | None:
     return None
 
 
-def _reciprocal(builder: Builder, x: Node) -> Node:
+def _reciprocal(builder: Builder, x: GraphNode) -> GraphNode:
     return _exponentials.power(builder, x, -1) or builder.function("division", x)
 
 
-def _integer_power(builder: Builder, x: Node, power: int) -> Node | None:
+def _integer_power(builder: Builder, x: GraphNode, power: int) -> GraphNode | None:
     if power == 0:
         return builder.trace(lambda x: jnp.ones_like(x), x)
     if power % 2 == 0 and (square := _squared(builder, x)):
         return _integer_power(builder, square, power // 2)
-    if not is_paired(x.trait) or (power < 0 and _is_complex(x)):
+    if not is_paired(x.dependence) or (power < 0 and _is_complex(x)):
         return None
     if power < 0:
         x, power = _reciprocal(builder, x), -power
@@ -61,22 +62,24 @@ def _integer_power(builder: Builder, x: Node, power: int) -> Node | None:
     return builder.trace(lax.mul, even, x) if power % 2 else even
 
 
-def _one(node: Node | None) -> list[Node] | None:
+def _one(node: GraphNode | None) -> list[GraphNode] | None:
     return None if node is None else [node]
 
 
-def _integer_pow(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _integer_pow(
+    builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]
+) -> list[GraphNode] | None:
     return _one(_integer_power(builder, inputs[0], eqn.params.get("y", 2)))
 
 
-def _mul(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _mul(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
     left, right = inputs
     signed = _argument_of("abs", left)
     same = left is right or (signed is not None and signed is _argument_of("abs", right))
     return _one(_squared(builder, left)) if same else None
 
 
-def _whole_powers(builder: Builder, base: Node, exponent: Node) -> Node | None:
+def _whole_powers(builder: Builder, base: GraphNode, exponent: GraphNode) -> GraphNode | None:
     """base ** exponent, if the exponents are whole numbers known at trace time."""
     value = builder.constant(exponent)
     if value is None:
@@ -98,41 +101,45 @@ def _whole_powers(builder: Builder, base: Node, exponent: Node) -> Node | None:
     return builder.trace(choose, *filter(None, terms))
 
 
-def _pow(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _pow(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
     base, exponent = inputs
     if whole := _whole_powers(builder, base, exponent):
         return [whole]
-    if _is_complex(base) or any(node.trait and not is_paired(node.trait) for node in inputs):
+    if _is_complex(base) or any(
+        node.dependence and not is_paired(node.dependence) for node in inputs
+    ):
         return None
     log = builder.trace(jnp.log, base)
     product = builder.trace(lambda log, y: log * y.astype(log.dtype), log, exponent)
     # Control of the logarithm already bounds a clean power of it.
-    controlled = exponent.trait is not None or _argument_of("log", log) is None
+    controlled = exponent.dependence is not None or _argument_of("log", log) is None
     return [builder.function("exp", product, controlled=controlled)]
 
 
-def _div(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _div(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
     numerator, denominator = inputs
-    if not is_paired(denominator.trait):
+    if not is_paired(denominator.dependence):
         return None
     if _is_complex(denominator):
         return [builder.trace(lambda z, w: z * w.conj() * (1 / abs(w) ** 2), *inputs)]
     return [builder.trace(lax.mul, numerator, _reciprocal(builder, denominator))]
 
 
-def _log_of_exp(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _log_of_exp(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
     return _one(_exponentials.logarithm(builder, inputs[0]))
 
 
-def _root_of_exp(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _root_of_exp(
+    builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]
+) -> list[GraphNode] | None:
     return _one(
         _exponentials.power(builder, inputs[0], 0.5 if eqn.primitive.name == "sqrt" else -0.5)
     )
 
 
-def _elementary(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node] | None:
+def _elementary(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode] | None:
     (x,), name = inputs, eqn.primitive.name
-    if not is_paired(x.trait):
+    if not is_paired(x.dependence):
         return None
     if not _is_complex(x):
         return [builder.function(name, x)]
@@ -165,7 +172,7 @@ def _polynomial(x: jax.Array, *coefficients: jax.Array, **_: object) -> jax.Arra
 
 
 def _defined_as(definition: Callable[..., jax.Array], with_params: bool = False) -> Handler:
-    def handler(builder: Builder, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    def handler(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:
         params = eqn.params if with_params else {}
         return [builder.trace(functools.partial(definition, **params), *inputs)]
 

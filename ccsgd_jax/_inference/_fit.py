@@ -8,18 +8,26 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ccsgd_jax._inference._additivity import Reduction, find_reduction
-from ccsgd_jax._inference._equations import FitError
-from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
-from ccsgd_jax._inference._layout import flatten, in_float64
-from ccsgd_jax._inference._naive import minimise
-from ccsgd_jax._inference._newton import Box
 from ccsgd_jax._inference._prediction import TreeModel
-from ccsgd_jax._inference._replicates import lone_readings
 from ccsgd_jax._inference._result import FitResult
-from ccsgd_jax._inference._rows import Rows
-from ccsgd_jax._inference._sandwich import cluster_codes, sandwich
-from ccsgd_jax._inference._setup import gather_rows, trace
+from ccsgd_jax._inference._solver import (
+    Box,
+    FitError,
+    Reduction,
+    Rows,
+    candidate_rules,
+    cluster_codes,
+    estimator_name,
+    find_reduction,
+    flatten,
+    gather_rows,
+    in_float64,
+    lone_readings,
+    minimise,
+    sandwich,
+    solve_checked,
+    trace,
+)
 
 
 def fit(
@@ -82,9 +90,9 @@ def fit(
         beside = start + 1e-3 * np.cos(np.arange(len(start)))
         assumed = survey(beside, chunks=1) or survey(start, chunks=1) or Reduction()
         while True:
-            rungs = ladder(objective, rows, start, assumed)
+            candidates = candidate_rules(objective, rows, start, assumed)
             try:
-                naive = minimise(rungs[0].equations, start, Box(), names)
+                naive = minimise(candidates[0].equations, start, Box(), names)
             except FitError:
                 _refuse_missing(rows)
                 raise
@@ -92,7 +100,7 @@ def fit(
             if assumed.penalised or not found.penalised:
                 break
             assumed = found
-        root = climb(rungs, naive, Box())
+        root = solve_checked(candidates, naive, Box())
         uncertainty = sandwich(root, codes, nuisance=lone_readings(root))
     model = TreeModel(names, layout)
     return FitResult(root, uncertainty, model, naive.theta, estimator_name(root, "the loss"))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccsgd_jax._inference._equations import Path
-from ccsgd_jax._plotting import pyplot
+from ccsgd_jax._inference._solver import Path
+from ccsgd_jax._numerics import pyplot
 
 _MOST_PANELS = 24
 _MOST_POINTS = 2000

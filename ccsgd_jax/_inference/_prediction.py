@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax._inference._layout import Layout, in_float64
+from ccsgd_jax._inference._solver import Layout, in_float64
 
 
 @dataclasses.dataclass(frozen=True)

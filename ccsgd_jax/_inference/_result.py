@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ccsgd_jax._arguments import require_probability
-from ccsgd_jax._inference._equations import Path
-from ccsgd_jax._inference._root import Root, follow
-from ccsgd_jax._inference._sandwich import Uncertainty
+from ccsgd_jax._inference._solver import Path, Root, Uncertainty, follow
 from ccsgd_jax._inference._summary import summarise
+from ccsgd_jax._numerics import require_probability
 
 if TYPE_CHECKING:
     from ccsgd_jax._inference._plots import Points

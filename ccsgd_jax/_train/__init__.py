@@ -2,5 +2,3 @@
 
 from ccsgd_jax._train._api import train
 from ccsgd_jax._train._result import TrainResult
-
-__all__ = ["TrainResult", "train"]

@@ -12,11 +12,9 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
-from ccsgd_jax._arguments import require_count, require_probability
-from ccsgd_jax._corrected import check_options
-from ccsgd_jax._keys import as_key
-from ccsgd_jax._rows import mesh_of_rows
-from ccsgd_jax._task import Constants, Task, make_task, read_table
+from ccsgd_jax._correction import check_options
+from ccsgd_jax._data import BoundLoss, Constants, make_task, mesh_of_rows, read_table
+from ccsgd_jax._numerics import as_key, require_count, require_probability
 from ccsgd_jax._train._columns import columns_of, in_columns
 from ccsgd_jax._train._feeds import Feed, Finite, Stream
 from ccsgd_jax._train._result import TrainResult
@@ -25,7 +23,7 @@ from ccsgd_jax._train._search import Search
 from ccsgd_jax._train._selection import ENOUGH_TERMS
 from ccsgd_jax._train._steps import Stepper
 from ccsgd_jax._transform import CorrectionState
-from ccsgd_jax.rules._base import Rule
+from ccsgd_jax.rules import Rule
 
 _BATCH_SIZE = 64
 
@@ -148,7 +146,7 @@ def _explaining_batches(inputs: Any) -> Iterator[None]:
 
 
 def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
-    chosen, naive, exact = search.chosen, search.naive, trainer.yardstick.exact
+    chosen, naive, exact = search.chosen, search.naive, trainer.estimator.exact
     if np.isnan(chosen.risk.value):
         raise ValueError(
             "The loss is not finite on the held-out rows, before or after training. Check the "
@@ -210,7 +208,7 @@ def _check_optimizer(optimizer: Any, start: Any) -> None:
         )
 
 
-def _check_missing(task: Task, start: Any, constants: Constants, feed: Feed) -> None:
+def _check_missing(task: BoundLoss, start: Any, constants: Constants, feed: Feed) -> None:
     """NaN may mark a missing replicate or a masked label, so the loss is asked about it."""
     missing = np.zeros(feed.sample.size, bool)
     for leaf in feed.sample.by_row:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from ccsgd_jax._arrays import is_list_of_numbers
+from ccsgd_jax._numerics import is_list_of_numbers
 
 
 def columns_of(tree: Any) -> dict[Any, list[Any]]:

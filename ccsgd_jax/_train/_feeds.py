@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ccsgd_jax._arrays import as_arrays
-from ccsgd_jax._rows import count_rows
-from ccsgd_jax._task import Arrays, Table, read_table
+from ccsgd_jax._data import Arrays, Dataset, count_rows, read_table
+from ccsgd_jax._numerics import as_arrays
 from ccsgd_jax._train._columns import columns_of, in_columns
-from ccsgd_jax.noise._labels import matched
+from ccsgd_jax.noise import matched
 
 # A block holds at most this many numbers, and this many steps.
 _BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 128
@@ -43,8 +42,8 @@ class Feed(abc.ABC):
         repeatable: whether the run can be made more than once.
     """
 
-    sample: Table
-    held_out: Table
+    sample: Dataset
+    held_out: Dataset
     batch_size: int
     steps: int | None = None
     repeatable: bool = True
@@ -62,7 +61,7 @@ class Feed(abc.ABC):
     def blocks(self, random: np.random.Generator, length: int) -> Iterator[Block]:
         """One run's batches."""
 
-    def _block(self, table: Table, rows: np.ndarray, length: int, check: bool) -> Block:
+    def _block(self, table: Dataset, rows: np.ndarray, length: int, check: bool) -> Block:
         padded = np.resize(rows, (length, self.batch_size))
         return Block(table.take(padded), math.ceil(len(rows) / self.batch_size), check)
 
@@ -82,7 +81,7 @@ class Finite(Feed):
 
     def __init__(
         self,
-        table: Table,
+        table: Dataset,
         omega: Any,
         validation: Any,
         epochs: int,
@@ -235,7 +234,7 @@ def _marks(rows: Arrays) -> np.ndarray:
     return words @ np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
 
 
-def _split(table: Table, share: float, random: np.random.Generator) -> tuple[Table, np.ndarray]:
+def _split(table: Dataset, share: float, random: np.random.Generator) -> tuple[Dataset, np.ndarray]:
     """The held-out rows, and the numbers of the others."""
     if table.size < 3:
         raise ValueError(f"{table.size} rows are too few to train on some and hold out others.")
@@ -244,7 +243,7 @@ def _split(table: Table, share: float, random: np.random.Generator) -> tuple[Tab
     return table._replace(by_row=table.take(held)), others
 
 
-def _own_held_out(table: Table, rows: Sequence[Any], omega: Any) -> Table:
+def _own_held_out(table: Dataset, rows: Sequence[Any], omega: Any) -> Dataset:
     """`rows` is `(inputs, *args)`. The arguments that have no rows may be left out."""
     laws = table.skeleton.merge(table.by_row, table.shared)[0]
     if any(table.skeleton.by_row[: len(jax.tree.leaves(laws))]):

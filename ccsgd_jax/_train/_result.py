@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccsgd_jax._continuation import GrowthControl
-from ccsgd_jax._plotting import pyplot
-from ccsgd_jax._risk import Risk
+from ccsgd_jax._evaluation import Risk
+from ccsgd_jax._numerics import pyplot
 
 
 class Record(NamedTuple):

@@ -12,12 +12,10 @@ from scipy.special import stdtrit
 from tqdm.auto import tqdm
 
 from ccsgd_jax._continuation import GrowthControl, Kind
-from ccsgd_jax._corrected import estimate
-from ccsgd_jax._keys import as_key
-from ccsgd_jax._risk import Risk, Scorer, Yardstick, find_group
-from ccsgd_jax._rows import replicate
-from ccsgd_jax._tails import frequency_load
-from ccsgd_jax._task import Arrays, Constants, Task
+from ccsgd_jax._correction import estimate, frequency_load
+from ccsgd_jax._data import Arrays, BoundLoss, Constants, replicate
+from ccsgd_jax._evaluation import Risk, RiskEstimator, Scorer, find_group
+from ccsgd_jax._numerics import as_key
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._result import Record
 from ccsgd_jax._train._selection import ENOUGH_TERMS, EXACT, NAIVE, Candidate, Checkpoint
@@ -57,7 +55,9 @@ class Run:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _frequency_load(task: Task, weights: Any, batch: Arrays, constants: Constants) -> jax.Array:
+def _frequency_load(
+    task: BoundLoss, weights: Any, batch: Arrays, constants: Constants
+) -> jax.Array:
     problem = task.problem(weights, batch, constants)
     return replicate(frequency_load(problem, problem.values, as_key(0)), task.mesh)
 
@@ -97,7 +97,7 @@ class Trainer:
         seen = feed.steps * feed.batch_size if feed.steps else 10 * feed.held_out.size
         draws = np.clip(_SCORING_EFFORT * seen / feed.held_out.size, 2, _MOST_DRAWS)
         # Open control is the exact correction, without the alarm that `too_fast` stands in for.
-        self.yardstick = Yardstick(exact, None, GrowthControl.open(), int(draws))
+        self.estimator = RiskEstimator(exact, None, GrowthControl.open(), int(draws))
         self._scorer: Scorer | None = None
 
     def _classify(self, weights: Any, batch: Arrays, constants: Constants) -> None:
@@ -106,9 +106,9 @@ class Trainer:
             # A law without a partner is refused now, rather than after the naive run.
             if problem.space.why_no_partner:
                 estimate(problem, None, GrowthControl(), as_key(0))
-            rates = [source.component.unit.tail_rate for source in problem.sources]
+            rates = [source.component.standard.tail_rate for source in problem.sources]
             self.kind = problem.kind
-            self._has_frequency_limit = problem.trait.oscillates and min(rates) < math.inf
+            self._has_frequency_limit = problem.dependence.oscillates and min(rates) < math.inf
 
     def too_fast(self, weights: Any) -> bool:
         """Whether the loss oscillates too fast for bounded noise to give a finite variance."""
@@ -125,7 +125,9 @@ class Trainer:
         blocks = self.feed.blocks(self.random, 1 if alone else self.feed.block_length)
         active, key, step, checked = runs, self._new_key(), 0, 0
         name = candidates[0].name if len(runs) == 1 else f"{len(runs)} candidates"
-        with tqdm(desc=name, total=self.feed.steps, unit="step", disable=not self.progress) as bar:
+        with tqdm(
+            desc=name, total=self.feed.steps, standard="step", disable=not self.progress
+        ) as bar:
             for block in blocks:
                 batches = self.task.place(block.batches, 1)
                 # Waiting for the last block keeps blocks from piling up on the devices.
@@ -149,18 +151,18 @@ class Trainer:
 
     def score(self, candidate: Candidate, step: int, weights: Any) -> Checkpoint:
         """The model with its estimated clean risk."""
-        terms = self._terms(self.yardstick, weights)
+        terms = self._terms(self.estimator, weights)
         # Losses have no declared lower bound, but most are never negative.
         impossible = Risk.of(terms).value < 0 <= self._terms(None, weights).min()
         return Checkpoint(candidate, step, weights, terms, impossible)
 
-    def _terms(self, yardstick: Yardstick | None, weights: Any) -> np.ndarray:
+    def _terms(self, estimator: RiskEstimator | None, weights: Any) -> np.ndarray:
         if self._scorer is None:
             # Trained weights show an interaction of rows that initial zeros could hide.
             group = find_group(self.task, weights, self.feed.batch, self.constants)
             held_out = self.feed.held_out
             self._scorer = Scorer(self.task, self.constants, held_out, group, self._new_key())
-        return self._scorer.terms(yardstick if self.kind is not None else None, weights)
+        return self._scorer.terms(estimator if self.kind is not None else None, weights)
 
     def _own_score(self, clean: Checkpoint) -> Checkpoint:
         """What a run is stopped by. The naive one keeps to its own loss, which varies less."""

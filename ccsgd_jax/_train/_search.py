@@ -33,7 +33,7 @@ def _cautious(scarcity: float) -> Candidate:
 
 
 class Search:
-    """Runs the candidates. A `benefit` is one of the doubt, as in `Checkpoint.beats`.
+    """Runs the candidates. A `allowance` is one of the doubt, as in `Checkpoint.beats`.
 
     Attributes:
         naive: the best model of plain gradients.
@@ -43,7 +43,7 @@ class Search:
 
     def __init__(self, trainer: Trainer, start: Any, epochs: int) -> None:
         self.trainer, kind = trainer, trainer.kind
-        exact: list[Candidate] = [EXACT] if kind is not None and trainer.yardstick.exact else []
+        exact: list[Candidate] = [EXACT] if kind is not None and trainer.estimator.exact else []
         controllable = kind is not None and kind > Kind.POLYNOMIAL
         others = [] if trainer.feed.repeatable else exact + [DEFAULT, _cautious(1)] * controllable
         naive, *runs = trainer.run([NAIVE, *others], start)
@@ -69,8 +69,8 @@ class Search:
         if controllable and (self.scarcity == 1 or not settled):
             self._try_controls(-1 if settled else 1)
 
-    def _try_controls(self, benefit: float) -> None:
-        run = self._try(_cautious(self.scarcity), benefit)
+    def _try_controls(self, allowance: float) -> None:
+        run = self._try(_cautious(self.scarcity), allowance)
         overfits = run.setbacks > 0 or self.chosen is not run.pick
         if self.scarcity < 1 and not overfits:
             self._try(DEFAULT, 1 - self.scarcity)
@@ -79,12 +79,12 @@ class Search:
             if self._try(candidate, -1).pick is not self.chosen and not overfits:
                 break
 
-    def _try(self, candidate: Candidate, benefit: float) -> Run:
+    def _try(self, candidate: Candidate, allowance: float) -> Run:
         (run,) = self.trainer.run([candidate], self.chosen.weights)
-        self._weigh(run, benefit)
+        self._weigh(run, allowance)
         return run
 
-    def _weigh(self, run: Run, benefit: float) -> None:
+    def _weigh(self, run: Run, allowance: float) -> None:
         converged = run.candidate is EXACT and not run.setbacks
         if run.pick is None:
             return
@@ -92,10 +92,10 @@ class Search:
             if run.pick.keeps_up(self.chosen, self.trainer.margin):
                 self.chosen = run.pick
             return
-        if not run.pick.beats(self.chosen, benefit):
+        if not run.pick.beats(self.chosen, allowance):
             return
         # An exact correction that converged is trusted. On scarce data, others must show their use.
-        trust = 1 if converged else 1 - 2 * self.scarcity
+        baseline_allowance = 1 if converged else 1 - 2 * self.scarcity
         wild = run.pick.risk.standard_error > _WILD * self.baseline.risk.standard_error > 0
-        if run.pick.beats(self.baseline, trust) and not wild:
+        if run.pick.beats(self.baseline, baseline_allowance) and not wild:
             self.chosen = run.pick

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccsgd_jax._continuation import GrowthControl
-from ccsgd_jax._risk import Risk
+from ccsgd_jax._evaluation import Risk
 
 # Fewer independent terms than this are too skewed for their standard error to be trusted.
 ENOUGH_TERMS = 30
@@ -71,8 +71,8 @@ class Checkpoint:
         gap, error, _ = Risk.of(self.terms - other.terms)
         return bool(gap <= margin * error and error <= _RUNAWAY * np.abs(other.terms).mean())
 
-    def beats(self, other: "Checkpoint", benefit: float) -> bool:
-        """Whether its risk is below the other's, given `benefit` standard errors of the doubt.
+    def beats(self, other: "Checkpoint", allowance: float) -> bool:
+        """Whether its risk is below the other's, given `allowance` standard errors of the doubt.
 
         A model that is running away has a huge standard error, and often a very low estimate. So
         whatever the difference's error has beyond the other model's own counts against it.
@@ -89,5 +89,5 @@ class Checkpoint:
             return mine <= theirs
         error = Risk.of(self.terms - other.terms).standard_error
         # Nearly equal models differ by nearly nothing, however significantly.
-        doubt = min(max(error, usual / 4), usual) if benefit > 0 else error
-        return mine - theirs + 2 * max(error - usual, 0) <= benefit * doubt
+        error_unit = min(max(error, usual / 4), usual) if allowance > 0 else error
+        return mine - theirs + 2 * max(error - usual, 0) <= allowance * error_unit

@@ -12,11 +12,10 @@ from jax import lax
 
 from ccsgd_jax._averaging import AverageState, polyak_average
 from ccsgd_jax._continuation import GrowthControl
-from ccsgd_jax._corrected import estimate
-from ccsgd_jax._keys import as_key
-from ccsgd_jax._rows import replicate
-from ccsgd_jax._task import Arrays, Constants, Task
-from ccsgd_jax.rules._base import Rule
+from ccsgd_jax._correction import estimate
+from ccsgd_jax._data import Arrays, BoundLoss, Constants, replicate
+from ccsgd_jax._numerics import as_key
+from ccsgd_jax.rules import Rule
 
 _AVERAGE = polyak_average(power=2.0)
 # The typical gradient norm follows about this many steps, and is trusted after the first few.
@@ -45,7 +44,7 @@ class State(NamedTuple):
 class Stepper:
     """What the compiled steps depend on."""
 
-    task: Task
+    task: BoundLoss
     optimizer: optax.GradientTransformation
     rule: Rule | None
 

@@ -11,11 +11,9 @@ import optax
 from jax.flatten_util import ravel_pytree
 from scipy import optimize
 
-from ccsgd_jax._arguments import require_count
-from ccsgd_jax._arrays import as_parameters, is_float
-from ccsgd_jax._corrected import check_options, estimate
-from ccsgd_jax._keys import as_key
-from ccsgd_jax._task import Arrays, Constants, Table, Task, make_task, read_table
+from ccsgd_jax._correction import check_options, estimate
+from ccsgd_jax._data import Arrays, BoundLoss, Constants, Dataset, make_task, read_table
+from ccsgd_jax._numerics import as_key, as_parameters, is_float, require_count
 
 _MIN_BATCHES = 30
 
@@ -111,7 +109,7 @@ def gradient_noise(
 def _measure(
     loss_fn: Callable[..., jax.Array],
     points: Sequence[optax.Params],
-    table: Table,
+    table: Dataset,
     batch_size: int,
     rule: Any,
     key: int | jax.Array,
@@ -125,7 +123,7 @@ def _measure(
     keys = jax.random.split(as_key(key), count)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def at(task: Task, weights: Any, constants: Constants, batches: Arrays) -> tuple:
+    def at(task: BoundLoss, weights: Any, constants: Constants, batches: Arrays) -> tuple:
         def loss(weights: Any, batch: Arrays, key: jax.Array) -> jax.Array:
             if not task.is_noisy:
                 return task.plain_loss(weights, batch, constants)
@@ -161,7 +159,7 @@ def _floating(point: optax.Params) -> optax.Params:
     return jax.tree.map(lambda x: x * 1.0, point)
 
 
-def _in_batches(table: Table, batch_size: int) -> Arrays:
+def _in_batches(table: Dataset, batch_size: int) -> Arrays:
     require_count(batch_size=batch_size)
     size = int(batch_size)
     if (count := table.size // size) < _MIN_BATCHES:

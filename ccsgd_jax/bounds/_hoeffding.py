@@ -8,13 +8,13 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from ccsgd_jax._arguments import (
+from ccsgd_jax._numerics import (
+    is_opaque,
     require_count,
     require_non_negative,
     require_positive,
     require_probability,
 )
-from ccsgd_jax._arrays import is_opaque
 
 Range = tuple[float, float]
 

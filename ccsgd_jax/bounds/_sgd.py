@@ -11,7 +11,7 @@ import optax
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from ccsgd_jax._arguments import require, require_count, require_non_negative, require_positive
+from ccsgd_jax._numerics import require, require_count, require_non_negative, require_positive
 
 _MAX_UPDATES = 10**9
 _CHUNK = 2**16

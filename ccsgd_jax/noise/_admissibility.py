@@ -6,8 +6,8 @@ import functools
 import numpy as np
 
 from ccsgd_jax.noise._algebra import check_law
-from ccsgd_jax.noise._base import Law, Unit
-from ccsgd_jax.noise._entire import EntireUnit, first_trough
+from ccsgd_jax.noise._base import Law, StandardLaw
+from ccsgd_jax.noise._entire import EntireLaw, first_trough
 from ccsgd_jax.noise._fourier import invert
 from ccsgd_jax.noise._gaussian import NORMAL
 
@@ -60,16 +60,16 @@ def admissibility(law: Law) -> Verdict:
         >>> noise.admissibility(noise.Table([-1, 0, 1], [0.05, 0.9, 0.05])).reason
         'its kurtosis is 10, and that of a law with a partner is at most 5'
     """
-    units = [unit for unit, _ in check_law(law)._terms(None)] or [NORMAL]
-    return min(map(_verdict, units), key=lambda found: (found.admissible, not found.numerical))
+    standards = [standard for standard, _ in check_law(law)._terms(None)] or [NORMAL]
+    return min(map(_verdict, standards), key=lambda found: (found.admissible, not found.numerical))
 
 
-def _verdict(unit: Unit) -> Verdict:
-    reason = unit.why_no_partner
-    if not isinstance(unit, EntireUnit) or unit.obstacle:
-        return Verdict(False, str(reason), isinstance(unit, EntireUnit) and not unit.exact)
-    found = apply_criteria(unit)
-    if not unit.proved:
+def _verdict(standard: StandardLaw) -> Verdict:
+    reason = standard.why_no_partner
+    if not isinstance(standard, EntireLaw) or standard.obstacle:
+        return Verdict(False, str(reason), isinstance(standard, EntireLaw) and not standard.exact)
+    found = apply_criteria(standard)
+    if not standard.proved:
         return found
     proof = "φ_U has no zeros off the real line, so V is a sum of normal and Laplace variables"
     return dataclasses.replace(
@@ -78,12 +78,12 @@ def _verdict(unit: Unit) -> Verdict:
 
 
 @functools.lru_cache
-def apply_criteria(unit: EntireUnit) -> Verdict:
-    """The verdict of the two criteria alone, on a symmetric unit with a finite MGF."""
-    kurtosis = float(unit.moments(4)[4] / unit.std**4)
-    betas = unit.recurrence(_EXACT_HANKEL_SIZE if unit.exact else _ROUNDED_HANKEL_SIZE)
+def apply_criteria(standard: EntireLaw) -> Verdict:
+    """The verdict of the two criteria alone, on a symmetric law with a finite MGF."""
+    kurtosis = float(standard.moments(4)[4] / standard.std**4)
+    betas = standard.recurrence(_EXACT_HANKEL_SIZE if standard.exact else _ROUNDED_HANKEL_SIZE)
     size, positive = len(betas) + 1, bool(betas[-1] > 0)
-    grid, density, _ = invert(unit.mgf, unit.std)
+    grid, density, _ = invert(standard.mgf, standard.std)
     lowest = float(density.min() / density.max())
     reason = None
     if kurtosis > 5:
@@ -91,12 +91,12 @@ def apply_criteria(unit: EntireUnit) -> Verdict:
     elif not positive:
         reason = f"the {size} × {size} Hankel matrix of the moments implied for V is not positive"
     elif lowest < -_TOLERANCE:
-        where = grid[np.argmin(density)] / unit.std
+        where = grid[np.argmin(density)] / standard.std
         reason = (
             f"the inverse Fourier transform of 1 / M_U is negative, {where:.3g} standard "
             "deviations from zero"
         )
-    elif first_trough(unit)[1] > _TOLERANCE:
+    elif first_trough(standard)[1] > _TOLERANCE:
         # This finds negative values too far out in the tails for the transform to resolve.
         reason = (
             "φ_U turns upward before it reaches zero, so E exp(tV) = 1 / φ_U(t) would fall as t "
@@ -105,7 +105,7 @@ def apply_criteria(unit: EntireUnit) -> Verdict:
     return Verdict(
         admissible=reason is None,
         reason=reason or "it passes the Fourier and moment criteria, which were tested numerically",
-        numerical=positive or not unit.exact,
+        numerical=positive or not standard.exact,
         kurtosis=kurtosis,
         min_density=lowest,
         hankel_size=size,
@@ -113,8 +113,8 @@ def apply_criteria(unit: EntireUnit) -> Verdict:
     )
 
 
-class CustomUnit(EntireUnit):
-    """A unit that has a partner if it passes the criteria."""
+class CustomLaw(EntireLaw):
+    """A user's law, which has a partner if it passes the criteria."""
 
     proved = False
 

@@ -81,7 +81,7 @@ class Scaled(Law):
             return []
         if matrix is not None:
             return self.law._terms(scale_columns(matrix, scale))
-        return [(unit, scale[..., None] * sizes) for unit, sizes in self.law._terms(None)]
+        return [(standard, scale[..., None] * sizes) for standard, sizes in self.law._terms(None)]
 
     def _scaled(self, part: Component) -> Component:
         def spread(variables: jax.Array) -> jax.Array:

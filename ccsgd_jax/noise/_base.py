@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ccsgd_jax.noise._series import from_cumulants, to_cumulants
 
 
-class Unit(abc.ABC):
+class StandardLaw(abc.ABC):
     """A fixed, centred law of one real variable U. Hashable, and never traced."""
 
     @abc.abstractmethod
@@ -60,25 +60,25 @@ class Unit(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Component:
-    """One independent summand of the noise on an array: `spread` of i.i.d. `unit` variables.
+    """One independent summand of the noise on an array: `spread` of i.i.d. `standard` variables.
 
     Attributes:
-        unit: the law of each variable.
+        standard: the law of each variable.
         shape: the shape of the array of variables.
         spread: maps that array to one shaped like the observed inputs.
         by_row: whether `spread` maps row r of the variables to row r of the inputs alone.
         linear: whether `spread` is linear. If not, it may only be given draws of the partner.
     """
 
-    unit: Unit
+    standard: StandardLaw
     shape: tuple[int, ...]
     spread: Callable[[jax.Array], jax.Array]
     by_row: bool
     linear: bool = True
 
 
-# Independent copies of a unit, and their coefficients along the last axis.
-Term = tuple[Unit, np.ndarray]
+# Independent copies of a standard variable, and their coefficients along the last axis.
+Term = tuple[StandardLaw, np.ndarray]
 
 
 class Law(abc.ABC):
@@ -140,8 +140,8 @@ class Law(abc.ABC):
         if order < 0:
             raise ValueError(f"order must be 0 or more, but is {order}.")
         cumulants: list[Any] = [0.0] * (order + 1)
-        for unit, coefficients in self._terms(None):
-            for k, cumulant in enumerate(to_cumulants(unit.moments(order))):
+        for standard, coefficients in self._terms(None):
+            for k, cumulant in enumerate(to_cumulants(standard.moments(order))):
                 cumulants[k] = cumulants[k] + cumulant * (coefficients**k).sum(axis=-1)
         return np.stack(np.broadcast_arrays(*from_cumulants(cumulants)), dtype=float)
 
@@ -153,7 +153,7 @@ class Law(abc.ABC):
         else:
             terms = [(u, c * points[..., None]) for u, c in self._terms(None)]
         one = np.ones(points.shape[:-1] if joint else points.shape)
-        return math.prod((unit.mgf(at).prod(axis=-1) for unit, at in terms), start=one)
+        return math.prod((standard.mgf(at).prod(axis=-1) for standard, at in terms), start=one)
 
     def for_data(self, inputs: jax.Array) -> "Law":
         """This law, with what it has to estimate taken from a whole data set, not each batch."""
@@ -177,7 +177,7 @@ class Law(abc.ABC):
         parts = self.components(inputs)
         total = jnp.zeros_like(self.observed(inputs), working)
         for part, subkey in zip(parts, jax.random.split(key, len(parts)), strict=True):
-            draw = part.unit.sample_partner if partner else part.unit.sample
+            draw = part.standard.sample_partner if partner else part.standard.sample
             total += part.spread(draw(subkey, part.shape, working))
         return total.astype(jax.dtypes.canonicalize_dtype(dtype))
 

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from ccsgd_jax.noise import _bounded_units as units
+from ccsgd_jax.noise._bounded_standards import (
+    StandardBeta,
+    StandardLevels,
+    StandardSigns,
+    StandardThreePoint,
+    StandardTriangular,
+    StandardUniform,
+)
 from ccsgd_jax.noise._scales import Independent, as_parameter
 
 
@@ -19,7 +26,7 @@ class Uniform(Independent):
     """
 
     def __init__(self, b: Any) -> None:
-        super().__init__(units.UniformUnit(), b, "b")
+        super().__init__(StandardUniform(), b, "b")
 
 
 class TwoPoint(Independent):
@@ -35,7 +42,7 @@ class TwoPoint(Independent):
     """
 
     def __init__(self, b: Any) -> None:
-        super().__init__(units.SignsUnit(1), b, "b")
+        super().__init__(StandardSigns(1), b, "b")
 
 
 class Triangular(Independent):
@@ -51,7 +58,7 @@ class Triangular(Independent):
     """
 
     def __init__(self, b: Any) -> None:
-        super().__init__(units.TriangularUnit(), b, "b")
+        super().__init__(StandardTriangular(), b, "b")
 
 
 class DiscreteUniform(Independent):
@@ -69,7 +76,7 @@ class DiscreteUniform(Independent):
 
     def __init__(self, b: Any, levels: int) -> None:
         count = int(as_parameter(levels, "levels", 2, 2**30, whole=True))
-        super().__init__(units.LevelsUnit(count), b, "b")
+        super().__init__(StandardLevels(count), b, "b")
 
 
 class Binomial(Independent):
@@ -87,7 +94,7 @@ class Binomial(Independent):
 
     def __init__(self, b: Any, trials: int) -> None:
         count = int(as_parameter(trials, "trials", 1, 1000, whole=True))
-        super().__init__(units.SignsUnit(count), b, "b")
+        super().__init__(StandardSigns(count), b, "b")
 
 
 class ThreePoint(Independent):
@@ -105,7 +112,7 @@ class ThreePoint(Independent):
 
     def __init__(self, b: Any, p_zero: float) -> None:
         chance = as_parameter(p_zero, "p_zero", 0, 1 - 1e-9)
-        super().__init__(units.ThreePointUnit(chance), b, "b")
+        super().__init__(StandardThreePoint(chance), b, "b")
 
 
 class SymmetricBeta(Independent):
@@ -122,7 +129,7 @@ class SymmetricBeta(Independent):
     """
 
     def __init__(self, b: Any, alpha: float) -> None:
-        super().__init__(units.BetaUnit(as_parameter(alpha, "alpha", 1e-3, 100)), b, "b")
+        super().__init__(StandardBeta(as_parameter(alpha, "alpha", 1e-3, 100)), b, "b")
 
 
 class Arcsine(SymmetricBeta):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ccsgd_jax.noise._algebra import check_law
-from ccsgd_jax.noise._base import Component, Law, Term, Unit
+from ccsgd_jax.noise._base import Component, Law, StandardLaw, Term
 from ccsgd_jax.noise._gaussian import Gaussian
 from ccsgd_jax.noise._scales import Independent, as_real, check_matrix, compose, mix, place_columns
 
@@ -130,18 +130,18 @@ def _positions(key: Any) -> tuple[int, ...]:
 
 def _merge_alike(groups: list[tuple[tuple[int, ...], Law]]) -> list[tuple[tuple[int, ...], Law]]:
     """Joins columns that differ only in scale, so that compile time does not grow with them."""
-    scales: dict[Unit, dict[int, float]] = {}
+    scales: dict[StandardLaw, dict[int, float]] = {}
     others = []
     for columns, law in groups:
         simple = law.diagonal if isinstance(law, Gaussian) else law
         scale = simple.scale if isinstance(simple, Independent) else None
         if isinstance(simple, Independent) and isinstance(scale, np.ndarray) and not scale.ndim:
-            scales.setdefault(simple.unit, {}).update(dict.fromkeys(columns, float(scale)))
+            scales.setdefault(simple.standard, {}).update(dict.fromkeys(columns, float(scale)))
         else:
             others.append((columns, law))
     return others + [
-        (tuple(by_column), Independent(unit, np.array(list(by_column.values())), "scale"))
-        for unit, by_column in scales.items()
+        (tuple(by_column), Independent(standard, np.array(list(by_column.values())), "scale"))
+        for standard, by_column in scales.items()
     ]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax.noise._scales import Array, require, square_root
+from ccsgd_jax.noise._scales import Array, demand, square_root
 
 # Asymmetry and negative eigenvalues of this relative size are taken for rounding.
 _SLACK = 1e-5
@@ -27,10 +27,10 @@ def factor_covariance(cov: Array, epsilon: float) -> Array:
     xp: Any = jnp if traced else np
     slack = max(_SLACK, 4 * epsilon)
     variances = xp.diagonal(cov, axis1=-2, axis2=-1)
-    std = square_root(require(variances, variances >= 0, "omega has a negative variance."))
+    std = square_root(demand(variances, variances >= 0, "omega has a negative variance."))
     divisor = xp.where(std == 0, 1, std)
     correlation = cov / divisor[..., :, None] / divisor[..., None, :]
-    std = require(
+    std = demand(
         std,
         abs(correlation - correlation.mT) <= slack,
         "A covariance matrix must be symmetric, but omega is not. For errors that differ by row, "
@@ -38,7 +38,7 @@ def factor_covariance(cov: Array, epsilon: float) -> Array:
     )
     correlation = (correlation + correlation.mT) / 2
     values, vectors = xp.linalg.eigh(jax.lax.stop_gradient(correlation) if traced else correlation)
-    std = require(
+    std = demand(
         std,
         xp.all(values >= -slack * values[..., -1:]) & xp.all((std != 0)[..., None] | (cov == 0)),
         "A covariance matrix must be positive semidefinite, but omega is indefinite: some "

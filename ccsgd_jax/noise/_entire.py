@@ -1,4 +1,4 @@
-"""Units with a known MGF, from which everything about their partner follows."""
+"""Standard laws with a known MGF, from which everything about their partner follows."""
 
 import abc
 import functools
@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from ccsgd_jax.noise import _fourier
-from ccsgd_jax.noise._base import Unit
+from ccsgd_jax.noise._base import StandardLaw
+from ccsgd_jax.noise._fourier import find_trough, logit, look_up, open_uniform, quantile_table
 from ccsgd_jax.noise._series import gauss_rule, partner_recurrence
 
 
-class EntireUnit(Unit):
-    """A unit that has a partner if it is admissible. Subclasses give moments and the MGF."""
+class EntireLaw(StandardLaw):
+    """A law that has a partner if it is admissible. Subclasses give moments and the MGF."""
 
     # Whether a theorem settles that V exists, and whether the moments are free of rounding.
     proved = True
@@ -46,12 +46,12 @@ class EntireUnit(Unit):
 
     def partner_quantile(self, probability: jax.Array) -> jax.Array:
         """The inverse of V's distribution function."""
-        return _fourier.look_up(_quantile_table(self), _fourier.logit(probability))
+        return look_up(_quantile_table(self), logit(probability))
 
     def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         if self.why_no_partner:
             refuse_partner(self)
-        return self.partner_quantile(_fourier.open_uniform(key, shape, dtype))
+        return self.partner_quantile(open_uniform(key, shape, dtype))
 
     def partner_rule(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
         if self.why_no_partner:
@@ -64,11 +64,11 @@ class EntireUnit(Unit):
         return math.inf if self.why_no_partner else first_trough(self)[0]
 
 
-def refuse_partner(unit: Unit) -> NoReturn:
-    """Raises with the reason that `unit` has no partner."""
+def refuse_partner(standard: StandardLaw) -> NoReturn:
+    """Raises with the reason that `standard` has no partner."""
     raise ValueError(
-        f"This law has no partner V: {unit.why_no_partner}. It can still correct a loss that is "
-        "a polynomial in the inputs, which needs only moments."
+        f"This law has no partner V: {standard.why_no_partner}. It can still correct a loss "
+        "that is a polynomial in the inputs, which needs only moments."
     )
 
 
@@ -78,21 +78,21 @@ def even_moments(order: int, moment: Callable[[int], Fraction | int]) -> list[Fr
 
 
 @functools.lru_cache
-def first_trough(unit: EntireUnit) -> tuple[float, float]:
-    """`_fourier.first_trough` of a unit. If V exists, it is where E exp(tV) = 1 / φ_U(t) ends."""
-    return _fourier.first_trough(unit.mgf, unit.std)
+def first_trough(standard: EntireLaw) -> tuple[float, float]:
+    """`find_trough` of a law. If V exists, it is where E exp(tV) = 1 / φ_U(t) ends."""
+    return find_trough(standard.mgf, standard.std)
 
 
 @functools.lru_cache
-def _quantile_table(unit: EntireUnit) -> np.ndarray:
-    return _fourier.quantile_table(unit.mgf, unit.std)
+def _quantile_table(standard: EntireLaw) -> np.ndarray:
+    return quantile_table(standard.mgf, standard.std)
 
 
 @functools.lru_cache(maxsize=1024)
-def _partner_rule(unit: EntireUnit, nodes: int) -> tuple[np.ndarray, np.ndarray]:
+def _partner_rule(standard: EntireLaw, nodes: int) -> tuple[np.ndarray, np.ndarray]:
     if nodes < 1:
         raise ValueError(f"A Gauss rule needs at least one node, but got {nodes}.")
-    betas = unit.recurrence(nodes)
+    betas = standard.recurrence(nodes)
     if (betas <= 0).any():
         raise ValueError(
             f"This law is known precisely enough for a Gauss rule of {len(betas)} nodes, not "

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax.noise._admissibility import CustomUnit
+from ccsgd_jax.noise._admissibility import CustomLaw
 from ccsgd_jax.noise._partnerless import ASYMMETRIC, NOT_ENTIRE, check_centred, check_possible
 from ccsgd_jax.noise._scales import Independent
 from ccsgd_jax.noise._series import partner_recurrence
@@ -52,7 +52,7 @@ def _derivatives(on_circles: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class _MgfUnit(CustomUnit):
+class _MgfLaw(CustomLaw):
     """The user's error times `zoom`, which brings its size near 1."""
 
     function: Callable[[Any], Any]
@@ -134,8 +134,8 @@ class FromMGF(Independent):
                 "noise.Moments."
             )
         zoom = float(zooms[np.argmax(near_one)])
-        unit = _MgfUnit(mgf, zoom)
-        moments = unit._series[0][:7]
+        standard = _MgfLaw(mgf, zoom)
+        moments = standard._series[0][:7]
         if abs(moments[0] - 1) > 1e-9:
             raise ValueError(
                 f"An MGF is 1 at s = 0, but this function averages {moments[0]:g} around it. It is "
@@ -143,4 +143,4 @@ class FromMGF(Independent):
             )
         check_possible(moments)
         check_centred(moments[1] / zoom, math.sqrt(moments[2]) / zoom)
-        super().__init__(unit, 1 / zoom, "scale")
+        super().__init__(standard, 1 / zoom, "scale")

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ccsgd_jax._trigonometry import tan_ratio
+from ccsgd_jax._numerics import tan_ratio
 from ccsgd_jax.noise._base import Component, Law, Term
 from ccsgd_jax.noise._covariance import factor_covariance
-from ccsgd_jax.noise._entire import EntireUnit, even_moments
+from ccsgd_jax.noise._entire import EntireLaw, even_moments
 from ccsgd_jax.noise._fourier import open_uniform
 from ccsgd_jax.noise._scales import (
     Array,
@@ -28,7 +28,7 @@ from ccsgd_jax.noise._scales import (
 
 
 @dataclasses.dataclass(frozen=True)
-class _Normal(EntireUnit):
+class _Normal(EntireLaw):
     def exact_moments(self, order: int) -> list[Fraction]:
         return even_moments(order, lambda k: math.prod(range(1, k, 2)))
 

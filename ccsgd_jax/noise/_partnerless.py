@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from ccsgd_jax.noise._base import Unit
+from ccsgd_jax.noise._base import StandardLaw
 from ccsgd_jax.noise._entire import refuse_partner
 from ccsgd_jax.noise._scales import Independent, as_parameter, as_table
 from ccsgd_jax.noise._series import from_cumulants
@@ -17,7 +17,7 @@ ASYMMETRIC = "it is asymmetric, so 1 / M_U is not even, as a real characteristic
 NOT_ENTIRE = "its moment generating function is not finite everywhere"
 
 
-class _Partnerless(Unit):
+class _Partnerless(StandardLaw):
     def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> NoReturn:
         refuse_partner(self)
 
@@ -26,7 +26,7 @@ class _Partnerless(Unit):
 
 
 @dataclasses.dataclass(frozen=True)
-class _LaplaceUnit(_Partnerless):
+class _StandardLaplace(_Partnerless):
     why_no_partner = NOT_ENTIRE
 
     def moments(self, order: int) -> np.ndarray:
@@ -41,7 +41,7 @@ class _LaplaceUnit(_Partnerless):
 
 
 @dataclasses.dataclass(frozen=True)
-class _GammaUnit(_Partnerless):
+class _StandardGamma(_Partnerless):
     alpha: float
     why_no_partner = ASYMMETRIC
 
@@ -58,7 +58,7 @@ class _GammaUnit(_Partnerless):
 
 
 @dataclasses.dataclass(frozen=True)
-class _StudentUnit(_Partnerless):
+class _StandardStudent(_Partnerless):
     df: float
     why_no_partner = NOT_ENTIRE
 
@@ -79,7 +79,7 @@ class _StudentUnit(_Partnerless):
 
 
 @dataclasses.dataclass(frozen=True)
-class _MomentsUnit(_Partnerless):
+class _MomentsLaw(_Partnerless):
     known: tuple[float, ...]
     why_no_partner = "only a few of its moments are known, and they do not determine its MGF"
 
@@ -128,7 +128,7 @@ class Laplace(Independent):
     """
 
     def __init__(self, scale: Any) -> None:
-        super().__init__(_LaplaceUnit(), scale, "scale")
+        super().__init__(_StandardLaplace(), scale, "scale")
 
 
 class Gamma(Independent):
@@ -145,7 +145,7 @@ class Gamma(Independent):
     """
 
     def __init__(self, scale: Any, alpha: float = 1.0) -> None:
-        super().__init__(_GammaUnit(as_parameter(alpha, "alpha", 1e-6, 1e6)), scale, "scale")
+        super().__init__(_StandardGamma(as_parameter(alpha, "alpha", 1e-6, 1e6)), scale, "scale")
 
 
 class StudentT(Independent):
@@ -162,7 +162,7 @@ class StudentT(Independent):
     """
 
     def __init__(self, scale: Any, df: float) -> None:
-        super().__init__(_StudentUnit(as_parameter(df, "df", 1, 1e6)), scale, "scale")
+        super().__init__(_StandardStudent(as_parameter(df, "df", 1, 1e6)), scale, "scale")
 
 
 class Moments(Independent):
@@ -188,4 +188,4 @@ class Moments(Independent):
         std = math.sqrt(known[2])
         check_centred(known[1], std)
         standard = (known / std ** np.arange(len(known))).tolist()
-        super().__init__(_MomentsUnit((1.0, 0.0, *standard[2:])), std, "scale")
+        super().__init__(_MomentsLaw((1.0, 0.0, *standard[2:])), std, "scale")

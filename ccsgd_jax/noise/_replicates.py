@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._runtime import when_positive
+from ccsgd_jax._numerics import when_positive
 from ccsgd_jax.noise._base import Component, Law
 from ccsgd_jax.noise._estimates import estimate_from_replicates, readings_axis
 from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
@@ -221,4 +221,4 @@ def _averaged(part: Component, weights: jax.Array, seen: tuple[int, ...]) -> Com
     def spread(variables: jax.Array) -> jax.Array:
         return (weights.astype(variables.dtype) * part.spread(variables)).sum(axis=1).reshape(seen)
 
-    return Component(part.unit, part.shape, spread, by_row=len(seen) > 0)
+    return Component(part.standard, part.shape, spread, by_row=len(seen) > 0)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax.noise._base import Component, Law, Term, Unit
+from ccsgd_jax.noise._base import Component, Law, StandardLaw, Term
 
 Array = np.ndarray | jax.Array
 
@@ -25,10 +25,10 @@ def as_real(value: Any, name: str) -> Array:
         ) from None
     if array.size == 0:
         raise ValueError(f"{name} is empty. Use 0 or None for inputs without error.")
-    return require(array, abs(array) < np.inf, f"{name} must be finite, but has NaN or infinity.")
+    return demand(array, abs(array) < np.inf, f"{name} must be finite, but has NaN or infinity.")
 
 
-def require(array: Array, valid: Any, message: str) -> Array:
+def demand(array: Array, valid: Any, message: str) -> Array:
     """Raises unless all is `valid`. A traced array cannot, so it and its gradient become NaN."""
     if isinstance(array, jax.core.Tracer):
         return array * jnp.where(jnp.all(valid), 1.0, jnp.nan)
@@ -40,9 +40,7 @@ def require(array: Array, valid: Any, message: str) -> Array:
 def as_scale(value: Any, name: str) -> Array:
     """`as_real`, for a quantity that cannot be negative."""
     scale = as_real(value, name)
-    return require(
-        scale, scale >= 0, f"{name} must not be negative. Use 0 where there is no error."
-    )
+    return demand(scale, scale >= 0, f"{name} must not be negative. Use 0 where there is no error.")
 
 
 def square_root(variance: Array) -> Array:
@@ -80,13 +78,13 @@ def place_columns(values: jax.Array, columns: tuple[int, ...], width: int) -> ja
 
 
 class Independent(Law):
-    """An independent error on each entry: `scale` times a `unit` variable."""
+    """An independent error on each entry: `scale` times a `standard` variable."""
 
     _children = ("scale",)
-    _static = ("unit", "columns")
+    _static = ("standard", "columns")
 
-    def __init__(self, unit: Unit, scale: Any, name: str) -> None:
-        self.unit = unit
+    def __init__(self, standard: StandardLaw, scale: Any, name: str) -> None:
+        self.standard = standard
         self.scale = as_scale(scale, name)
         self.columns = noisy_columns(self.scale)
 
@@ -103,13 +101,15 @@ class Independent(Law):
             return variables * jnp.asarray(self.scale, variables.dtype)
 
         drawn = (*shape[:-1], len(columns)) if columns else shape
-        return [Component(self.unit, drawn, spread, by_row=len(shape) > 0)]
+        return [Component(self.standard, drawn, spread, by_row=len(shape) > 0)]
 
     def _terms(self, matrix: np.ndarray | None) -> list[Term]:
         scale = np.asarray(self.scale, float)
         if self.columns == ():
             return []
-        return [(self.unit, scale[..., None] if matrix is None else scale_columns(matrix, scale))]
+        return [
+            (self.standard, scale[..., None] if matrix is None else scale_columns(matrix, scale))
+        ]
 
 
 def scale_columns(matrix: np.ndarray, scale: np.ndarray) -> np.ndarray:
@@ -154,7 +154,7 @@ def mix(matrix: Array, part: Component) -> Component:
         return jnp.einsum("...k,...dk->...d", part.spread(variables), mixing, precision="highest")
 
     by_row = part.by_row and len(part.shape) > 1
-    return Component(part.unit, part.shape, spread, by_row, part.linear)
+    return Component(part.standard, part.shape, spread, by_row, part.linear)
 
 
 def check_matrix(matrix: tuple[int, ...], inputs: tuple[int, ...]) -> None:

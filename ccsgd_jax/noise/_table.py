@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ccsgd_jax.noise._admissibility import CustomUnit
+from ccsgd_jax.noise._admissibility import CustomLaw
 from ccsgd_jax.noise._partnerless import ASYMMETRIC, check_centred
 from ccsgd_jax.noise._scales import Independent, as_table
 
@@ -21,7 +21,7 @@ _MAX_VALUES = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
-class _TableUnit(CustomUnit):
+class _TableLaw(CustomLaw):
     values: tuple[float, ...]
     chances: tuple[float, ...]
     symmetric: bool
@@ -43,12 +43,12 @@ class _TableUnit(CustomUnit):
 
 
 @functools.lru_cache
-def _table_moments(unit: _TableUnit, order: int) -> list[Fraction]:
+def _table_moments(standard: _TableLaw, order: int) -> list[Fraction]:
     with decimal.localcontext(decimal.Context(prec=40 + 2 * order)):
-        values = [decimal.Decimal(value) for value in unit.values]
-        terms, sums = [decimal.Decimal(chance) for chance in unit.chances], []
+        values = [decimal.Decimal(value) for value in standard.values]
+        terms, sums = [decimal.Decimal(chance) for chance in standard.chances], []
         for k in range(order + 1):
-            sums.append(Fraction(0 if k == 1 or (k % 2 and unit.symmetric) else sum(terms)))
+            sums.append(Fraction(0 if k == 1 or (k % 2 and standard.symmetric) else sum(terms)))
             terms = [term * value for term, value in zip(terms, values, strict=True)]
     return [total / sums[0] for total in sums]
 
@@ -95,5 +95,5 @@ class Table(Independent):
         )
         if symmetric:
             points, chances = (points - points[::-1]) / 2, (chances + chances[::-1]) / 2
-        unit = _TableUnit(tuple(points.tolist()), tuple(chances.tolist()), symmetric)
-        super().__init__(unit, std, "values")
+        standard = _TableLaw(tuple(points.tolist()), tuple(chances.tolist()), symmetric)
+        super().__init__(standard, std, "values")

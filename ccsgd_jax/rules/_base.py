@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax.noise._base import Unit
-from ccsgd_jax.noise._gaussian import NORMAL
+from ccsgd_jax.noise import NORMAL, StandardLaw
 
 LARGEST_DEGREE = 16
 
@@ -29,7 +28,7 @@ class Space:
         why_only_draws: the reason, if any, that weighted or shared nodes would be wrong.
     """
 
-    blocks: tuple[tuple[Unit, int], ...]
+    blocks: tuple[tuple[StandardLaw, int], ...]
     rows: int
     degree: float
     dtype: Any
@@ -43,11 +42,11 @@ class Space:
 
     @property
     def is_gaussian(self) -> bool:
-        return all(unit == NORMAL for unit, _ in self.blocks)
+        return all(standard == NORMAL for standard, _ in self.blocks)
 
     @property
     def why_no_partner(self) -> str | None:
-        return next(filter(None, (unit.why_no_partner for unit, _ in self.blocks)), None)
+        return next(filter(None, (standard.why_no_partner for standard, _ in self.blocks)), None)
 
     def split(self, variables: jax.Array) -> list[jax.Array]:
         """A (dimension,) or (rows, dimension) array as one array for each block."""

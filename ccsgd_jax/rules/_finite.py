@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._arguments import require_count
-from ccsgd_jax.noise._base import Unit
+from ccsgd_jax._numerics import require_count
+from ccsgd_jax.noise import StandardLaw
 from ccsgd_jax.rules._base import LARGEST_DEGREE, Node, Nodes, Rule, Space
 
 LARGEST_RULE = 100_000
@@ -32,7 +32,7 @@ def _refuse_if_large(name: str, count: float, space: Space) -> None:
 
 
 def _relative_size(variables: jax.Array, space: Space) -> jax.Array:
-    variance = sum(unit.moments(2)[2] * width for unit, width in space.blocks)
+    variance = sum(standard.moments(2)[2] * width for standard, width in space.blocks)
     return jnp.sqrt(jnp.sum(variables**2) / float(variance))
 
 
@@ -66,7 +66,7 @@ class Gauss(Rule):
         d = space.dimension
         total = (self.points ** min(d, 64) + 1) // 2
         _refuse_if_large(repr(self), total, space)
-        rules = [unit.partner_rule(self.points) for unit, _ in space.blocks]
+        rules = [standard.partner_rule(self.points) for standard, _ in space.blocks]
         table = np.repeat(np.array(rules), [width for _, width in space.blocks], axis=0)
         strides = self.points ** np.arange(d)
 
@@ -100,7 +100,7 @@ class Exact(Rule):
         if space.degree > LARGEST_DEGREE:
             return math.inf
         d, degree = space.dimension, int(space.degree)
-        lines = [_line(unit, degree, d)[0] for unit, _ in space.blocks]
+        lines = [_line(standard, degree, d)[0] for standard, _ in space.blocks]
         points, halved = max(map(len, lines)), not any(line.real.any() for line in lines)
         off_centre = sum(math.comb(d, s) * points**s for s in range(1, degree // 2 + 1))
         return 1 + off_centre // (2 if halved else 1)
@@ -127,14 +127,14 @@ class Exact(Rule):
 
 
 @functools.cache
-def _line(unit: Unit, degree: int, dimension: int) -> tuple[np.ndarray, np.ndarray]:
+def _line(standard: StandardLaw, degree: int, dimension: int) -> tuple[np.ndarray, np.ndarray]:
     """The non-zero complex nodes and the weights of a rule with one variable's inverse moments."""
-    if degree > 3 and unit.why_no_partner is None:
-        nodes, weights = unit.partner_rule(degree // 2 + 1)
+    if degree > 3 and standard.why_no_partner is None:
+        nodes, weights = standard.partner_rule(degree // 2 + 1)
         off_centre = np.abs(nodes) > 1e-9 * nodes[-1]
         return 1j * nodes[off_centre], weights[off_centre]
     degree = max(degree, 2)
-    moments = unit.inverse_moments(degree)
+    moments = standard.inverse_moments(degree)
     sd, powers = math.sqrt(-moments[2]), np.arange(1, degree + 1)
     standard = moments[1:] / sd**powers
     # Far nodes keep the weights of many variables from summing to a large negative centre.
@@ -148,7 +148,7 @@ def _line(unit: Unit, degree: int, dimension: int) -> tuple[np.ndarray, np.ndarr
 
 @functools.lru_cache(maxsize=32)
 def _sparse_grid(
-    blocks: tuple[tuple[Unit, int], ...], degree: int
+    blocks: tuple[tuple[StandardLaw, int], ...], degree: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each node's non-zero coordinates, their values, and its weight.
 
@@ -157,8 +157,8 @@ def _sparse_grid(
     """
     dimension, order = sum(width for _, width in blocks), max(degree // 2, 1)
     differences = []
-    for unit, width in blocks:
-        nodes, weights = _line(unit, degree, dimension)
+    for standard, width in blocks:
+        nodes, weights = _line(standard, degree, dimension)
         differences += [[*zip(nodes, weights, strict=True), (0, -weights.sum())]] * width
     grid: dict[tuple, float] = collections.defaultdict(float)
     for size in range(min(order, dimension) + 1):

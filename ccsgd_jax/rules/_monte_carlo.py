@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._arguments import require_count
-from ccsgd_jax.noise._base import Unit
+from ccsgd_jax._numerics import require_count
+from ccsgd_jax.noise import StandardLaw
 from ccsgd_jax.rules._base import Node, Nodes, Rule, Space
 
 
@@ -34,17 +34,17 @@ class MonteCarlo(Rule):
         def at(index: jax.Array) -> Node:
             real: list[jax.Array | None] = []
             imaginary = []
-            for block, (unit, width) in enumerate(space.blocks):
+            for block, (standard, width) in enumerate(space.blocks):
                 number, shape = index * len(space.blocks) + block, (space.rows, width)
                 alone = self.m == len(space.blocks) == 1
                 own = key if alone else jax.random.fold_in(key, number)
-                if unit.why_no_partner is None:
+                if standard.why_no_partner is None:
                     real.append(None)
                     # Drawn flat, since a short last axis keeps XLA from vectorising.
-                    draws = unit.sample_partner(own, (math.prod(shape),), space.dtype)
+                    draws = standard.sample_partner(own, (math.prod(shape),), space.dtype)
                     imaginary.append(draws.reshape(shape))
                 else:
-                    x, y = _formal_draw(unit, int(space.degree), own, shape, space.dtype)
+                    x, y = _formal_draw(standard, int(space.degree), own, shape, space.dtype)
                     real.append(x)
                     imaginary.append(y)
             return Node(imaginary, 1 / self.m, real)
@@ -53,13 +53,13 @@ class MonteCarlo(Rule):
 
 
 @functools.cache
-def _roots_of_unity(unit: Unit, degree: int) -> list[np.ndarray]:
+def _roots_of_unity(standard: StandardLaw, degree: int) -> list[np.ndarray]:
     """Tables whose independent uniform picks sum to an X with E (U + X)^k = 0 up to `degree`.
 
     c times a random n-th root of unity has no moments below the n-th, which is c^n. So each table
     mends one moment and leaves the lower ones alone.
     """
-    target, orders = unit.inverse_moments(degree), np.arange(degree + 1)
+    target, orders = standard.inverse_moments(degree), np.arange(degree + 1)
     factorials = np.array([math.factorial(n) for n in orders], float)
     moments, tables = (orders == 0).astype(float), []
     for n in range(2, degree + 1):
@@ -72,10 +72,10 @@ def _roots_of_unity(unit: Unit, degree: int) -> list[np.ndarray]:
 
 
 def _formal_draw(
-    unit: Unit, degree: int, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype
+    standard: StandardLaw, degree: int, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype
 ) -> tuple[jax.Array, jax.Array]:
     real = imaginary = jnp.zeros(shape, dtype)
-    for number, table in enumerate(_roots_of_unity(unit, degree)):
+    for number, table in enumerate(_roots_of_unity(standard, degree)):
         picks = jax.random.randint(jax.random.fold_in(key, number), shape, 0, len(table))
         real += jnp.asarray(table.real, dtype)[picks]
         imaginary += jnp.asarray(table.imag, dtype)[picks]

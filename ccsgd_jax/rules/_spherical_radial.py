@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._arguments import require_count
-from ccsgd_jax.noise._gaussian import NORMAL
+from ccsgd_jax._numerics import require_count
+from ccsgd_jax.noise import NORMAL
 from ccsgd_jax.rules._base import Node, Nodes, Rule, Space
 from ccsgd_jax.rules._monte_carlo import MonteCarlo
 

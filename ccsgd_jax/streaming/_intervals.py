@@ -8,9 +8,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from scipy import special
 
-from ccsgd_jax._arguments import require_probability
-from ccsgd_jax._state import find_state, links_after
-from ccsgd_jax.streaming._laws import linear_response, random_scaling_quantile
+from ccsgd_jax._numerics import find_state, links_after, require_probability
+from ccsgd_jax.streaming._limit_laws import linear_response, random_scaling_quantile
 from ccsgd_jax.streaming._optimizers import PlugInState, RandomScalingState, Settings
 
 # Past this share of the initial error, the estimate is too poor a guide to that error.

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ccsgd_jax._arguments import require, require_non_negative
-from ccsgd_jax._arrays import as_parameters, is_float
 from ccsgd_jax._averaging import AverageState, newest_share, start_average
+from ccsgd_jax._numerics import as_parameters, is_float, require, require_non_negative
 from ccsgd_jax._running import Running, add, move_towards, start_at
 from ccsgd_jax._transform import complex_correction
 from ccsgd_jax.schedules import inverse_time

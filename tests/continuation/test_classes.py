@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 import ccsgd_jax as ccsgd
-from ccsgd_jax._continuation import Kind, Rows
+from ccsgd_jax._continuation import Kind, RowMixing
 
 
 def product_over_time(x):
@@ -40,8 +40,8 @@ def product_over_time(x):
     ],
 )
 def test_degree(function, degree):
-    trait = trait_of(function)
-    assert (trait.degree if trait.kind == Kind.POLYNOMIAL else None) == degree
+    dependence = trait_of(function)
+    assert (dependence.degree if dependence.kind == Kind.POLYNOMIAL else None) == degree
 
 
 def test_polyval_has_a_bounded_degree():
@@ -215,7 +215,7 @@ def test_what_is_claimed_about_rows_is_true(moves):
         return x
 
     rows = trait_of(function, (3, 3)).rows
-    if rows < Rows.SUMMED:
+    if rows < RowMixing.SUMMED:
         return
     # Entry [i, j] replaces row 0 if i and row 1 or 2 if j.
     old, new = np.random.default_rng(0).normal(size=(2, 3, 3)) / 2

@@ -11,7 +11,7 @@ import pytest
 from continuation_tools import assert_continues, continued, points
 
 from ccsgd_jax._continuation._functions import FUNCTIONS
-from ccsgd_jax._trigonometry import sincos
+from ccsgd_jax._numerics import sincos
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -13,7 +13,7 @@ from scipy import optimize, stats
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import losses, noise
-from ccsgd_jax._inference._layout import flatten, in_float64
+from ccsgd_jax._inference._solver._layout import flatten, in_float64
 
 
 def line(p, w, y):

@@ -34,10 +34,10 @@ def three_point(p):
         noise.Epanechnikov(1),
         noise.SymmetricBeta(1, 100),
     ],
-    ids=lambda law: str(law.unit),
+    ids=lambda law: str(law.standard),
 )
 def test_the_criteria_accept_every_built_in_pair(law):
-    assert apply_criteria(law.unit).admissible
+    assert apply_criteria(law.standard).admissible
     verdict = noise.admissibility(law)
     assert verdict and not verdict.numerical
     assert verdict.hankel_positive and verdict.min_density > -1e-12 and verdict.kurtosis <= 3
@@ -91,8 +91,8 @@ def test_a_users_mgf_gets_a_sampler_under_jit(mgf, variance, rate):
     law = noise.FromMGF(mgf)
     assert noise.admissibility(law).numerical
     assert law.moments(2)[2] == pytest.approx(variance, rel=1e-12)
-    assert law.unit.tail_rate / law.scale == pytest.approx(rate, rel=1e-6)
-    assert law.unit.partner_rule(20)[1].sum() == pytest.approx(1, rel=1e-12)
+    assert law.standard.tail_rate / law.scale == pytest.approx(rate, rel=1e-6)
+    assert law.standard.partner_rule(20)[1].sum() == pytest.approx(1, rel=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def covariance(omega, shape=(2, 3)):
     for part in parts(omega, shape):
         basis = np.eye(np.prod(part.shape)).reshape(-1, *part.shape)
         images = jax.vmap(part.spread)(jnp.asarray(basis)).reshape(len(basis), -1)
-        total += part.unit.moments(2)[2] * images.T @ images
+        total += part.standard.moments(2)[2] * images.T @ images
     return total
 
 

@@ -63,7 +63,7 @@ def true_mgf(name, s):
 
 def unit_and_scale(law):
     (part,) = law.components(jnp.zeros(1))
-    return part.unit, float(law.scale)
+    return part.standard, float(law.scale)
 
 
 @functools.cache

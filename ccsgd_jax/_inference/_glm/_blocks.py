@@ -8,13 +8,10 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ccsgd_jax._arguments import require_non_negative
-from ccsgd_jax._inference._glm._table import Table
-from ccsgd_jax._inference._laws import row_covariances, select_rows
-from ccsgd_jax._inference._layout import as_floats
-from ccsgd_jax._inference._pooled import Pooled
-from ccsgd_jax.noise import Gaussian, Law
-from ccsgd_jax.noise._labels import in_order_of
+from ccsgd_jax._inference._glm._columns import NamedColumns
+from ccsgd_jax._inference._solver import Pooled, as_floats
+from ccsgd_jax._numerics import require_non_negative
+from ccsgd_jax.noise import Gaussian, Law, in_order_of, row_covariances, select_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +81,7 @@ class Block:
                 )
 
 
-def read_omega(omega: Any, table: Table) -> list[Block]:
+def read_omega(omega: Any, table: NamedColumns) -> list[Block]:
     if isinstance(omega, pd.DataFrame):
         if set(omega.index) != set(omega.columns):
             raise ValueError(
@@ -108,7 +105,7 @@ def read_omega(omega: Any, table: Table) -> list[Block]:
     return blocks
 
 
-def _block(columns: tuple[str, ...], error: Any, table: Table) -> Block:
+def _block(columns: tuple[str, ...], error: Any, table: NamedColumns) -> Block:
     if isinstance(error, list | tuple) and all(isinstance(e, str) for e in jax.tree.leaves(error)):
         return _replicates(columns, error, table)
     if isinstance(error, Law) and error.reads_replicates:
@@ -131,7 +128,7 @@ def _block(columns: tuple[str, ...], error: Any, table: Table) -> Block:
     return Block(columns, values, law)
 
 
-def _replicates(columns: tuple[str, ...], names: Any, table: Table) -> Block:
+def _replicates(columns: tuple[str, ...], names: Any, table: NamedColumns) -> Block:
     names = [names] if len(columns) == 1 and all(isinstance(n, str) for n in names) else names
     lengths = {0 if isinstance(group, str) else len(set(group)) for group in names}
     if len(names) != len(columns) or len(lengths) != 1 or min(lengths) < 2:

@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ccsgd_jax._inference._glm._blocks import Block
+from ccsgd_jax._inference._glm._columns import NamedColumns
 from ccsgd_jax._inference._glm._families import FAMILIES
 from ccsgd_jax._inference._glm._formula import Formula, is_offset
 from ccsgd_jax._inference._glm._linear import Sample
-from ccsgd_jax._inference._glm._table import Table
 from ccsgd_jax._inference._prediction import with_limits
-from ccsgd_jax._inference._sandwich import cluster_codes
-from ccsgd_jax._inference._setup import check_size
+from ccsgd_jax._inference._solver import check_size, cluster_codes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,7 @@ class TermModel:
     def predict(
         self, theta: np.ndarray, inputs: Any, margins: np.ndarray | None, offset: Any = None
     ) -> Any:
-        table = Table(inputs)
+        table = NamedColumns(inputs)
         if offset is None and self.offset is True:
             raise ValueError("The model was fitted with an offset. Pass offset= for the new rows.")
         offset = self.offset if offset is None else offset
@@ -69,7 +68,7 @@ class Design:
 
 
 def build_design(
-    formula: Formula, table: Table, family: str, blocks: list[Block], **extras: Any
+    formula: Formula, table: NamedColumns, family: str, blocks: list[Block], **extras: Any
 ) -> Design:
     """`extras` are offset, weights and cluster, as the user gave them."""
     _check_roles(formula, blocks, extras)
@@ -135,7 +134,7 @@ def _check_roles(formula: Formula, blocks: list[Block], extras: dict[str, Any]) 
             )
 
 
-def _read(formula: Formula, names: list[str], table: Table) -> dict[str, Any]:
+def _read(formula: Formula, names: list[str], table: NamedColumns) -> dict[str, Any]:
     return {name: table.term(name, categorical=name in formula.categorical) for name in names}
 
 

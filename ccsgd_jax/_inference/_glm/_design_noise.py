@@ -8,7 +8,7 @@ from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._exponents import Covariances, Sources
 from ccsgd_jax._inference._glm._formula import is_offset, reads
 from ccsgd_jax._inference._glm._terms import Terms
-from ccsgd_jax._inference._laws import sources
+from ccsgd_jax.noise import sources
 
 
 class Slope(NamedTuple):
@@ -73,8 +73,8 @@ def shared_sources(
                 if len(value) > 1:
                     return None
                 mixing[column, k] = value[0]
-        for unit, loadings in sources(block.law, block.values.shape):
-            if len(loadings) > 1 or unit.why_no_partner:
+        for standard, loadings in sources(block.law, block.values.shape):
+            if len(loadings) > 1 or standard.why_no_partner:
                 return None
-            found.append((unit, mixing @ loadings[0]))
+            found.append((standard, mixing @ loadings[0]))
     return Sources(found, rate)

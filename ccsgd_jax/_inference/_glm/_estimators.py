@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from scipy.special import chdtrc
 
-from ccsgd_jax._inference._equations import Equations, FitError
 from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._design import Design
 from ccsgd_jax._inference._glm._design_noise import covariances, find_slopes, shared_sources
@@ -17,19 +16,27 @@ from ccsgd_jax._inference._glm._families import FAMILIES, ScoreFn
 from ccsgd_jax._inference._glm._linear import LinearEquations
 from ccsgd_jax._inference._glm._ordinary import ordinary_fit
 from ccsgd_jax._inference._glm._terms import Terms, TermsLoss
-from ccsgd_jax._inference._ladder import climb, estimator_name, ladder
-from ccsgd_jax._inference._laws import is_gaussian
-from ccsgd_jax._inference._layout import flatten
-from ccsgd_jax._inference._loss_equations import LossEquations
-from ccsgd_jax._inference._naive import minimise
-from ccsgd_jax._inference._newton import Box
-from ccsgd_jax._inference._pooled import Pooled, nuisance
-from ccsgd_jax._inference._replicates import lone_readings
 from ccsgd_jax._inference._result import FitResult
-from ccsgd_jax._inference._root import Root, follow
-from ccsgd_jax._inference._sandwich import sandwich
-from ccsgd_jax._inference._setup import gather_rows, trace
-from ccsgd_jax.noise import Replicates
+from ccsgd_jax._inference._solver import (
+    Box,
+    Equations,
+    FitError,
+    LossEquations,
+    Pooled,
+    Root,
+    candidate_rules,
+    estimator_name,
+    flatten,
+    follow,
+    gather_rows,
+    lone_readings,
+    minimise,
+    nuisance,
+    sandwich,
+    solve_checked,
+    trace,
+)
+from ccsgd_jax.noise import Replicates, is_gaussian
 
 # An assumption is given up only when the data reject it at this level.
 _SIGNIFICANCE = 1e-3
@@ -154,11 +161,11 @@ class Estimation:
 
         with jax.enable_x64(True):
             rows = gather(self.design.blocks)
-            rungs = ladder(trace(loss, layout, start, rows), rows, start)
+            candidates = candidate_rules(trace(loss, layout, start, rows), rows, start)
             naive = minimise(
-                rungs[0].equations, start, Box(), self.design.model.names, self.ordinary.basis
+                candidates[0].equations, start, Box(), self.design.model.names, self.ordinary.basis
             )
-            root = climb(rungs, naive, Box())
+            root = solve_checked(candidates, naive, Box())
 
         def rebuild(blocks: list[Block]) -> LossEquations:
             assert isinstance(root.equations, LossEquations)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccsgd_jax.noise._base import Unit
+from ccsgd_jax.noise import StandardLaw
 
 
 class Spread(NamedTuple):
@@ -52,25 +52,25 @@ class Sources(NamedTuple):
     A loss made of exp(±rate·η) is corrected by M(rate·β), so s = 2 log M(rate·β) / rate².
     """
 
-    loadings: list[tuple[Unit, np.ndarray]]
+    loadings: list[tuple[StandardLaw, np.ndarray]]
     rate: float
     factors: np.ndarray = np.ones((1, 1))
 
     def spread(self, theta: np.ndarray, share: float) -> Spread:
         value, pull, hessian = 0.0, np.zeros(len(theta)), np.zeros((len(theta),) * 2)
-        for unit, loadings in self.loadings:
+        for standard, loadings in self.loadings:
             loadings = np.sqrt(share) * loadings
-            level, slope, bend = _cumulant_function(unit, self.rate * theta @ loadings)
+            level, slope, bend = _cumulant_function(standard, self.rate * theta @ loadings)
             value += 2 * level.sum() / self.rate**2
             pull += loadings @ slope / self.rate
             hessian += (loadings * bend) @ loadings.T
         return Spread(np.array([value]), pull[None], lambda weights: weights[0] * hessian)
 
 
-def _cumulant_function(unit: Unit, points: np.ndarray) -> tuple[np.ndarray, ...]:
+def _cumulant_function(standard: StandardLaw, points: np.ndarray) -> tuple[np.ndarray, ...]:
     """log M and its two derivatives. M is entire, so its values on a circle give its series."""
-    radius = 0.05 / np.sqrt(unit.moments(2)[2])
+    radius = 0.05 / np.sqrt(standard.moments(2)[2])
     circle = radius * np.exp(2j * np.pi * np.arange(12) / 12)
-    series = np.fft.fft(unit.mgf(points[:, None] + circle), norm="forward").real
+    series = np.fft.fft(standard.mgf(points[:, None] + circle), norm="forward").real
     slope = series[:, 1] / series[:, 0] / radius
     return np.log(series[:, 0]), slope, 2 * series[:, 2] / series[:, 0] / radius**2 - slope**2

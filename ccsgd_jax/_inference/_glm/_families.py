@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from ccsgd_jax import losses
 from ccsgd_jax._inference._glm._counts import cumulants
+from ccsgd_jax.losses import binary_exponential, gamma, poisson, squared_error
 
 
 class Score(NamedTuple):
@@ -131,7 +131,7 @@ FAMILIES = {
         "finite",
         (-np.inf, np.inf),
         _squared,
-        losses.squared_error,
+        squared_error,
         "squared error",
         _corrected_squared,
     ),
@@ -141,7 +141,7 @@ FAMILIES = {
         "0, 1 or a proportion (with the number of trials as weights=)",
         (0, 1),
         _log_loss,
-        losses.binary_exponential,
+        binary_exponential,
         "the exponential loss for log-odds",
         _corrected_exponential,
         _conditional_logistic,
@@ -154,7 +154,7 @@ FAMILIES = {
         "0 or more",
         (0, np.inf),
         _poisson,
-        losses.poisson,
+        poisson,
         "the Poisson loss",
         _corrected_poisson,
         _conditional_poisson,
@@ -165,7 +165,7 @@ FAMILIES = {
         "positive",
         (np.nextafter(0, 1), np.inf),
         _gamma,
-        losses.gamma,
+        gamma,
         "the gamma loss",
         _corrected_gamma,
     ),

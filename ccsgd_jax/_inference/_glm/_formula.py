@@ -15,7 +15,7 @@ from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 
-from ccsgd_jax._inference._glm._table import not_among
+from ccsgd_jax._inference._glm._columns import not_among
 
 
 class Reads(NamedTuple):

@@ -56,11 +56,11 @@ def glm(
     if not all(importlib.util.find_spec(name) for name in ("formulaic", "pandas")):
         raise ImportError("glm needs pandas and Formulaic: pip install 'ccsgd-jax[stats]'")
     from ccsgd_jax._inference._glm._blocks import read_omega
+    from ccsgd_jax._inference._glm._columns import NamedColumns
     from ccsgd_jax._inference._glm._design import build_design
     from ccsgd_jax._inference._glm._estimators import Estimation
     from ccsgd_jax._inference._glm._families import FAMILIES
     from ccsgd_jax._inference._glm._formula import Formula
-    from ccsgd_jax._inference._glm._table import Table
 
     family = family.lower() if isinstance(family, str) else family
     for name, value, known in [
@@ -69,7 +69,7 @@ def glm(
     ]:
         if value not in known:
             raise ValueError(f"{name} must be one of {known}, but is {value!r}.")
-    table = Table(data)
+    table = NamedColumns(data)
     blocks = read_omega(omega, table)
     columns = [*table.names, *(n for b in blocks for n in b.columns if n not in table.names)]
     caller = sys._getframe(1)

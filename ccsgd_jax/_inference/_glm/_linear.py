@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccsgd_jax._inference._equations import Evaluation
 from ccsgd_jax._inference._glm._exponents import Covariances, Sources
 from ccsgd_jax._inference._glm._families import Family, Score, ScoreFn
+from ccsgd_jax._inference._solver import Evaluation
 
 _CHUNK_ROWS = 10_240
 

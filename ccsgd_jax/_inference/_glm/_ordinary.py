@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ccsgd_jax._inference._equations import FitError, NoMinimum
 from ccsgd_jax._inference._glm._families import Family
 from ccsgd_jax._inference._glm._linear import LinearEquations, Sample
-from ccsgd_jax._inference._naive import Minimum, minimise
-from ccsgd_jax._inference._newton import Box
+from ccsgd_jax._inference._solver import Box, FitError, Minimum, NoMinimum, minimise
 
 # A term is collinear if the earlier terms explain all of it but this share.
 _COLLINEAR = 1e-11

@@ -1,0 +1,14 @@
+"""Where a noise law, a continuation and a rule meet. `_estimator` has the formula."""
+
+from ccsgd_jax._correction._chunks import CPU_CHUNK
+from ccsgd_jax._correction._corrected_loss import (
+    Estimate,
+    check_options,
+    corrected_loss,
+    default_rule,
+    estimate,
+)
+from ccsgd_jax._correction._noisy_loss import NoisyLoss
+from ccsgd_jax._correction._passed_gradients import guard_incoming, require_first_in_chain
+from ccsgd_jax._correction._tails import HeavyTailWarning, frequency_load
+from ccsgd_jax._correction._tracing import checked_loss

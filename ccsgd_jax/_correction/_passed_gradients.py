@@ -1,0 +1,67 @@
+"""Makes sure that nothing which comes before the correction in a chain is dropped."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ccsgd_jax._numerics import when_positive
+
+_REMEDY = (
+    "Put complex_correction first in the chain, with clipping, weight decay, freezing and "
+    "MultiSteps after it"
+)
+_CHAIN_FILE = inspect.getfile(optax.chain)
+
+
+def require_first_in_chain() -> None:
+    """Optax passes None through any transformation, so only the call stack shows one upstream."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_filename == _CHAIN_FILE and frame.f_locals.get("new_state"):
+            raise ValueError(
+                "Another transformation comes before complex_correction. It is given no gradient, "
+                f"so its effect would be dropped. {_REMEDY}."
+            )
+
+
+def _fail(gap: float) -> None:
+    raise ValueError(
+        f"The gradients passed to complex_correction differ by {gap:.2%} from the plain gradient "
+        "of the mean of loss_fn. They are replaced by the corrected gradient, so that difference "
+        f"would be dropped. {_REMEDY}; put every penalty in loss_fn; and pass updates=None."
+    )
+
+
+def _norm(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.sum(jnp.abs(x).astype(jnp.promote_types(x.real.dtype, jnp.float32)) ** 2))
+
+
+def guard_incoming(
+    corrected: list[Any],
+    given: list[Any],
+    plain: list[Any],
+    rounding: float,
+    axes: tuple[Hashable, ...],
+) -> list[Any]:
+    """`corrected`, after a check at run time that `given` is `plain`. None marks a fixed leaf."""
+    given = [jnp.asarray(x) for x, ours in zip(given, plain, strict=True) if ours is not None]
+    given, plain, others = lax.stop_gradient((given, *map(jax.tree.leaves, (plain, corrected))))
+    # A gradient that cancels to nothing, as at the naive optimum, holds only rounding.
+    floor = 0.01 * sum(map(_norm, [*plain, *others])) + jnp.finfo(jnp.float32).tiny
+    tolerance = max(rounding, *(float(jnp.finfo(leaf.dtype).eps) for leaf in plain)) ** 0.5
+
+    def gap_to(plain: list[jax.Array]) -> jax.Array:
+        gaps = [_norm(x - y) / (_norm(y) + floor) for x, y in zip(given, plain, strict=True)]
+        return jnp.stack(gaps).max()
+
+    gap = gap_to(plain)
+    if axes:  # The caller may have averaged or summed over devices already.
+        gap = jnp.minimum(gap, gap_to(lax.pmean(plain, axes)))
+        gap = jnp.minimum(gap, gap_to(lax.psum(plain, axes)))
+    zero = when_positive(jnp.where(gap > tolerance, gap, 0), _fail)
+    return jax.tree.map(lambda gradient: gradient + zero.astype(gradient.dtype), corrected)

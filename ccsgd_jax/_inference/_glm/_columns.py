@@ -1,0 +1,138 @@
+"""Reading the columns of a table, as people keep them."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ccsgd_jax._inference._solver import MOST_PARAMETERS, as_floats, check_size
+
+# Text with more distinct values than this, most of which look like numbers, was meant as numbers.
+_MOST_NUMERIC_LEVELS = 20
+
+
+class NamedColumns:
+    """A data frame whose columns are looked up by name, with errors that name the cause."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, Mapping | np.ndarray | list):
+            data = pd.DataFrame(data)
+        if not isinstance(data, pd.DataFrame):
+            raise TypeError(
+                f"The data must be a pandas DataFrame or a dict, not {type(data).__name__}."
+            )
+        if not len(data):
+            raise ValueError("The data have no rows.")
+        self._frame = data
+        self.names = [str(name) for name in data.columns]
+        self.index = data.index
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def column(self, name: str, role: str) -> pd.Series:
+        if name not in self.names:
+            raise ValueError(f"{role} names {name!r}, {not_among(name, self.names)}")
+        if self.names.count(name) > 1:
+            raise ValueError(f"The data have more than one column named {name!r}. Rename them.")
+        return self._frame[self._frame.columns[self.names.index(name)]]
+
+    def per_row(self, values: Any, role: str) -> pd.Series:
+        """A column given by its name, or as values for every row."""
+        if isinstance(values, str):
+            return self.column(values, role)
+        if isinstance(values, pd.Series) and not values.index.equals(self.index):
+            if not (values.index.is_unique and self.index.isin(values.index).all()):
+                raise ValueError(
+                    f"{role} is a Series whose index does not match the data's. Align it, or pass "
+                    "`.to_numpy()` to match by position."
+                )
+            return values.reindex(self.index)
+        if np.shape(values) not in ((), (len(self),)):
+            raise ValueError(
+                f"{role} must name a column or hold one value for each of the {len(self)} rows, "
+                f"but has shape {np.shape(values)}."
+            )
+        return pd.Series(values, index=self.index)
+
+    def numbers(self, values: Any, role: str) -> np.ndarray:
+        """`per_row`, for a column that must be numeric. Missing values become NaN."""
+        column = self.per_row(values, role)
+        what = f"{role} uses the column {values!r}, which" if isinstance(values, str) else role
+        if not _is_numeric(column):
+            raise ValueError(f"{what} {_why_not_numeric(column)}")
+        return _finite(column, what)
+
+    def term(self, name: str, *, categorical: bool) -> np.ndarray | pd.Categorical:
+        """A column of the formula: float64, or categories if it is text or used as such."""
+        column = self.column(name, "The formula")
+        what = f"The column {name!r}"
+        if _is_numeric(column) and not categorical:
+            return _finite(column, what)
+        if column.dtype.kind in "mMc" and not categorical:
+            raise ValueError(f"{what} {_why_not_numeric(column)}")
+        values = pd.Categorical(column)
+        texts = pd.Series(
+            [level for level in values.categories if isinstance(level, str)], dtype=str
+        )
+        stripped = texts.str.strip()
+        values = values.remove_categories(texts[stripped == ""].tolist())
+        twins = texts[stripped.duplicated(keep=False) & (stripped != "")]
+        if len(twins):
+            raise ValueError(
+                f"{what} has levels that differ only by spaces, such as {twins.iloc[-1]!r}. Use "
+                "`.str.strip()` on it."
+            )
+        intended = categorical or isinstance(column.dtype, pd.CategoricalDtype)
+        if not intended and _meant_as_numbers(values):
+            raise ValueError(f"{what} {_why_not_numeric(column)} For categories, write C({name}).")
+        if len(values.categories) > MOST_PARAMETERS:
+            values = values.remove_unused_categories()
+            check_size(len(values.categories), np.inf, f"The category {name!r} alone")
+        return values
+
+
+def not_among(name: str, names: Iterable[str]) -> str:
+    """The end of a sentence about a column that does not exist."""
+    names = list(names)
+    folded = {other.strip().casefold(): other for other in names}
+    close = difflib.get_close_matches(name.strip().casefold(), folded, n=1)
+    hint = f"Did you mean {folded[close[0]]!r}?" if close else f"The columns are {names[:30]}."
+    return f"which is not a column of the data. {hint}"
+
+
+def _meant_as_numbers(values: pd.Categorical) -> bool:
+    """Whether text is numbers in another notation, or numbers with a few stray cells."""
+    numeric = np.asarray(values.categories.astype(str).str.fullmatch(r"\W*\d[\d\WeE]*"), bool)
+    if numeric.sum() > max(_MOST_NUMERIC_LEVELS, len(numeric) / 2):
+        return True
+    return (
+        1 < numeric.sum() < len(numeric) and numeric[values.codes[values.codes >= 0]].mean() > 0.95
+    )
+
+
+def _is_numeric(column: pd.Series) -> bool:
+    kinds = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
+    return column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) in kinds
+
+
+def _finite(column: pd.Series, what: str) -> np.ndarray:
+    values = as_floats(column, what)
+    if np.isinf(values).any():
+        row = column.index[np.isinf(values).argmax()]
+        raise ValueError(f"{what} is infinite in row {row}. Drop the row, or mark it as missing.")
+    return values
+
+
+def _why_not_numeric(column: pd.Series) -> str:
+    if column.dtype.kind in "mMc" or isinstance(column.dtype, pd.CategoricalDtype):
+        return f"has the type {column.dtype.name}. Convert it to real numbers."
+    present = column.dropna()
+    unreadable = present[pd.to_numeric(present, errors="coerce").isna()]
+    example = unreadable if len(unreadable) else present
+    return (
+        f"is text, not numbers: row {example.index[0]} holds {example.iloc[0]!r}. Convert it with "
+        "pd.to_numeric, or read the file with decimal=, thousands= or na_values=."
+    )
