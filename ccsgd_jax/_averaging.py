@@ -9,7 +9,14 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from ccsgd_jax._numerics import find_state, is_array, is_float, links_after, require_non_negative
+from ccsgd_jax._numerics import (
+    find_state,
+    is_array,
+    is_float,
+    is_none,
+    links_after,
+    require_non_negative,
+)
 from ccsgd_jax._running import Running, add, move_towards, start_at
 
 
@@ -143,7 +150,7 @@ def _where_kept(function: Callable[..., Any], state: AverageState, *trees: Any) 
         lambda kept, *leaves: None if kept is None else function(*leaves),
         state.average.value,
         *trees,
-        is_leaf=lambda node: node is None,
+        is_leaf=is_none,
     )
 
 

@@ -1,4 +1,4 @@
-"""The corrected gradient as an Optax transformation."""
+"""The corrected gradient as an Optax transformation, and its running diagnostics."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +15,20 @@ from ccsgd_jax._correction import (
     check_options,
     estimate,
     guard_incoming,
+    read_batch,
     require_first_in_chain,
 )
-from ccsgd_jax._numerics import as_key, as_parameters, from_words, is_array, is_float, require_tuple
-from ccsgd_jax.noise import as_laws, matched
+from ccsgd_jax._numerics import (
+    as_key,
+    as_parameters,
+    combine,
+    find_state,
+    from_words,
+    is_array,
+    is_float,
+    partition,
+)
+from ccsgd_jax.noise import as_laws
 from ccsgd_jax.rules import Rule
 
 # The running means weigh about this many of the latest steps.
@@ -93,7 +103,7 @@ def complex_correction(
         0.25
     """
     check_options(rule, growth)
-    laws, default_omega, default_loss = as_laws(omega), omega, loss_fn
+    laws, default_loss = as_laws(omega), loss_fn
     names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
     axes = () if axis_name is None else tuple(names)
 
@@ -120,55 +130,92 @@ def complex_correction(
         **extra_args: Any,
     ) -> tuple[optax.Updates, CorrectionState]:
         loss_fn = default_loss if loss_fn is None else loss_fn
-        _check_call(params, loss_fn, inputs, args, axis_name)
+        _check_call(params, loss_fn, inputs, axis_name)
         assert loss_fn is not None
-        omega = matched(default_omega if omega is None else omega, inputs)
-        noise = laws if omega is default_omega else as_laws(omega)
         # The generator gives unrelated streams for different keys, so the count needs no hashing.
         step_key = from_words(state.key + jnp.array([0, 1], jnp.uint32) * state.count)
         if axes:
             step_key = jax.random.fold_in(step_key, lax.axis_index(axes))
-        structure: Any
-        leaves, structure = jax.tree.flatten(as_parameters(params))
-        # A replicated parameter's gradient would be summed over devices before the mean.
-        trainable = [_varying(leaf, axes) if is_float(leaf) else None for leaf in leaves]
-        if all(leaf is None for leaf in trainable):
+        trainable, fixed = partition(as_parameters(params), is_float)
+        if not jax.tree.leaves(trainable):
             raise ValueError("params holds no floating-point array. Write 0.0 for 0, and so on.")
-        batch = jax.tree.map(lambda x: _varying(x, axes) if is_array(x) else x, inputs)
+        batch = read_batch(laws if omega is None else omega, inputs, args)
+        # A replicated parameter's gradient would be summed over devices before the mean.
+        trainable, varying = jax.tree.map(
+            lambda x: _varying(x, axes) if is_array(x) else x, (trainable, batch.inputs)
+        )
 
-        def problem_at(trainable: list[Any]) -> NoisyLoss:
-            merged = [
-                old if new is None else new for old, new in zip(leaves, trainable, strict=True)
-            ]
-            return NoisyLoss(loss_fn, noise, structure.unflatten(merged), batch, args)
+        def problem_at(trainable: optax.Params) -> NoisyLoss:
+            return NoisyLoss(loss_fn, combine(trainable, fixed), batch._replace(inputs=varying))
 
-        def objective(trainable: list[Any]) -> tuple[jax.Array, Estimate]:
+        def objective(trainable: optax.Params) -> tuple[jax.Array, Estimate]:
             result = estimate(problem_at(trainable), rule, growth, step_key)
             return result.loss, result
 
-        def plain_objective(trainable: list[Any]) -> tuple[jax.Array, float]:
+        def plain_objective(trainable: optax.Params) -> tuple[jax.Array, float]:
             problem = problem_at(trainable)
             return problem.plain_loss(), problem.program.rounding
 
         gradients, result = jax.grad(objective, has_aux=True)(trainable)
         if jax.tree.leaves(updates):  # flax.nnx turns None into an empty State
             plain, precision = jax.grad(plain_objective, has_aux=True)(trainable)
-            given = structure.flatten_up_to(updates)
-            gradients = guard_incoming(gradients, given, plain, precision, axes)
+            gradients = guard_incoming(gradients, updates, plain, precision, axes)
         else:
             require_first_in_chain()
         readings = result.loss, result.controlled, result.heavy_tailed
         gradients, readings = _device_mean((gradients, readings), axes)
-        filled = [
-            jnp.zeros_like(leaf) if gradient is None and is_array(leaf) else gradient
-            for leaf, gradient in zip(leaves, gradients, strict=True)
-        ]
-        return structure.unflatten(filled), _advance(state, gradients, result.exact, *readings)
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x) if is_array(x) else None, fixed)
+        return combine(gradients, zeros), _advance(state, gradients, result.exact, *readings)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _check_call(params: Any, loss_fn: Any, inputs: Any, args: Any, axis_name: Any) -> None:
+class Diagnostics(NamedTuple):
+    """What `complex_correction` has seen. Running means weigh about the latest 100 steps.
+
+    Attributes:
+        steps: how many updates were made.
+        loss: the running corrected loss, without the penalty of growth control.
+        exact: whether every step was unbiased for the clean gradient.
+        controlled: the running share of steps at which some unit was over the cap.
+        nonfinite: how many steps had a loss or a gradient that was not finite.
+        heavy_tailed: how many steps oscillated too fast for bounded noise to give a variance.
+    """
+
+    steps: jax.Array
+    loss: jax.Array
+    exact: jax.Array
+    controlled: jax.Array
+    nonfinite: jax.Array
+    heavy_tailed: jax.Array
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value!s}" for name, value in self._asdict().items())
+
+
+def diagnostics(state: optax.OptState) -> Diagnostics:
+    """Reads the diagnostics from the state of an optimiser that holds `complex_correction`.
+
+    It computes nothing, and works under jit.
+
+    Examples:
+        >>> import optax
+        >>> import ccsgd_jax as ccsgd
+        >>> opt = optax.chain(ccsgd.complex_correction(0.25), optax.sgd(0.1))
+        >>> print(ccsgd.diagnostics(opt.init(1.0)))
+        steps=0, loss=0.0, exact=True, controlled=0.0, nonfinite=0, heavy_tailed=0
+    """
+    part = find_state(
+        state,
+        CorrectionState,
+        "This state holds no complex_correction. Pass the state of a chain that starts with it.",
+    )
+    return Diagnostics(
+        part.count, part.loss, part.exact, part.controlled, part.nonfinite, part.heavy_tailed
+    )
+
+
+def _check_call(params: Any, loss_fn: Any, inputs: Any, axis_name: Any) -> None:
     for name, value in {"params": params, "loss_fn": loss_fn, "inputs": inputs}.items():
         if value is None:
             raise ValueError(
@@ -176,7 +223,6 @@ def _check_call(params: Any, loss_fn: Any, inputs: Any, args: Any, axis_name: An
                 "opt.update(None, state, params, loss_fn=loss_fn, inputs=w, args=(y,)). Where "
                 "arguments cannot be passed, as in TrainState, use corrected_loss instead."
             )
-    require_tuple(args)
     masked = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     if any(isinstance(node, optax.MaskedNode) for node in masked):
         raise ValueError(

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import noise, rules
-from ccsgd_jax._correction import NoisyLoss, _chunks, default_rule
-from ccsgd_jax.noise._omega import as_laws
+from ccsgd_jax._correction import NoisyLoss, _chunks, default_rule, read_batch
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -187,7 +186,8 @@ def test_bad_sizes(make):
 )
 def test_the_default(loss_fn, d, rule):
     assert (
-        default_rule(NoisyLoss(loss_fn, as_laws(0.1), jnp.ones(d), jnp.ones((32, d)), ())) == rule
+        default_rule(NoisyLoss(loss_fn, jnp.ones(d), read_batch(0.1, jnp.ones((32, d)), ())))
+        == rule
     )
 
 
@@ -217,7 +217,7 @@ def test_chunks_change_no_derivative(rule, monkeypatch):
         return jax.tree.leaves(jax.jit(everything)(theta, 0.1))
 
     together = derivatives()
-    monkeypatch.setattr(_chunks, "CPU_CHUNK", 100)
+    monkeypatch.setattr(_chunks, "_CPU_CHUNK", 100)
     monkeypatch.setattr(_chunks, "_FEWEST_IN_A_CHUNK", 1)
     monkeypatch.setattr(_chunks, "_LARGEST_CHUNK", 100)
     for chunked, expected in zip(derivatives(), together, strict=True):
@@ -225,7 +225,7 @@ def test_chunks_change_no_derivative(rule, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_nodes(monkeypatch):
-    monkeypatch.setattr(_chunks, "_LARGEST_CHUNK", _chunks.CPU_CHUNK)
+    monkeypatch.setattr(_chunks, "_LARGEST_CHUNK", _chunks._CPU_CHUNK)
 
     def temporary_bytes(m):
         loss = ccsgd.corrected_loss(lambda t, x: jnp.sin(x @ t) ** 2, 0.1, rule=rules.MonteCarlo(m))

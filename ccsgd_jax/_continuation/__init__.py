@@ -4,7 +4,8 @@ from ccsgd_jax._continuation._bottleneck import Bottleneck, narrowest
 from ccsgd_jax._continuation._dependence import Dependence, Kind, RowMixing
 from ccsgd_jax._continuation._graph import Program
 from ccsgd_jax._continuation._growth import GrowthControl
-from ccsgd_jax._continuation._idioms import is_batch_statistic
+from ccsgd_jax._continuation._idioms import alters_gradient, is_batch_statistic
+from ccsgd_jax._continuation._origin import Origin
 from ccsgd_jax._continuation._pairs import Mode, Pair
 from ccsgd_jax._continuation._programs import as_written, constant_output, continuation, hoisted
 from ccsgd_jax._continuation._refusals import (
@@ -13,3 +14,4 @@ from ccsgd_jax._continuation._refusals import (
     needs_growth_control,
     not_analytic,
 )
+from ccsgd_jax._continuation._slope_bounds import with_slope_bounds

@@ -104,32 +104,34 @@ def _scan(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[Grap
     ]
 
     def pairs(mode: Mode, operands: Sequence[Any]) -> list[Any]:
-        # Gauges are scalars, which a scan cannot slice.
-        xs, gauges = (
-            [_with_gauge(x, None) for x in operands[end:]],
-            list(map(_gauge, operands[end:])),
+        # A share over the cap is a scalar, which a scan cannot slice.
+        xs, over_caps = (
+            [_with_over_cap(x, None) for x in operands[end:]],
+            list(map(_over_cap, operands[end:])),
         )
 
         def iterate(state: list[Any], x: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            results = body(mode, [*operands[:constants], *state, *map(_with_gauge, x, gauges)])
+            results = body(
+                mode, [*operands[:constants], *state, *map(_with_over_cap, x, over_caps)]
+            )
             return _conform(mode, results[:carried], carry), results[carried:]
 
         start = _conform(mode, operands[constants:end], carry)
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
         state, ys = lax.scan(iterate, start, xs, **options)
-        peaks = jax.tree.map(lambda gauge: gauge.max(initial=0), list(map(_gauge, ys)))
-        return [*state, *map(_with_gauge, ys, peaks)]
+        peaks = jax.tree.map(lambda over_cap: over_cap.max(initial=0), list(map(_over_cap, ys)))
+        return [*state, *map(_with_over_cap, ys, peaks)]
 
     outputs = [*carry, *stacked[carried:]]
     return add_call(builder, eqn, inputs, pairs, outputs, [body], params["length"])
 
 
-def _gauge(value: Any) -> jax.Array | None:
-    return value.gauge if isinstance(value, Pair) else None
+def _over_cap(value: Any) -> jax.Array | None:
+    return value.over_cap if isinstance(value, Pair) else None
 
 
-def _with_gauge(value: Any, gauge: jax.Array | None) -> Any:
-    return value._replace(gauge=gauge) if isinstance(value, Pair) else value
+def _with_over_cap(value: Any, over_cap: jax.Array | None) -> Any:
+    return value._replace(over_cap=over_cap) if isinstance(value, Pair) else value
 
 
 def _while(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[GraphNode]:

@@ -133,9 +133,10 @@ def _custom(builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]) -> list[Gr
         if mode.probes_frequency:  # The backward pass may oscillate faster than the function.
             values = primal(mode, list(operands))
             ones = [mode.pair(jnp.ones_like(values[i].re)) for i in results]
-            gauges = [mode.pair(x).gauge for x in backward(mode, [*operands, *ones])]
+            slopes = [mode.pair(x).frequency for x in backward(mode, [*operands, *ones])]
+            highest = largest([jnp.max(x, initial=0) for x in slopes if x is not None])
             return [
-                x._replace(gauge=largest([x.gauge, *gauges])) if i in results else x
+                x._replace(frequency=largest([x.frequency, highest])) if i in results else x
                 for i, x in enumerate(values)
             ]
         # The cotangents carry the row weights already.

@@ -65,12 +65,15 @@ class Step:
         if self.pairs is None or not any(isinstance(operand, Pair) for operand in operands):
             return self.plain([real(operand) for operand in operands])
         results = self.pairs(mode, operands)
-        gauge = largest([x.gauge for x in operands if isinstance(x, Pair)])
+        over_cap = largest([x.over_cap for x in operands if isinstance(x, Pair)])
         observed = [None] * len(results)
         if mode.carries_plain and any(isinstance(x, Pair) and x.plain is None for x in results):
             observed = self.plain([plain(operand) for operand in operands])
         return [
-            x._replace(plain=value if x.plain is None else x.plain, gauge=largest([x.gauge, gauge]))
+            x._replace(
+                plain=value if x.plain is None else x.plain,
+                over_cap=largest([x.over_cap, over_cap]),
+            )
             if isinstance(x, Pair)
             else x
             for x, value in zip(results, observed, strict=True)

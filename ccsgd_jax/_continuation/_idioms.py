@@ -14,38 +14,39 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ccsgd_jax._compat import bind
+from ccsgd_jax._compat import (
+    BATCH_NORM,
+    GELU,
+    NDTR,
+    NORMALISED,
+    SOFTMAX,
+    VARIANCE,
+    all_jaxprs,
+    bind,
+    own_derivative,
+)
 from ccsgd_jax._continuation._builder import Builder, Handler
 from ccsgd_jax._continuation._dependence import Culprit, Kind, RowMixing, is_paired
 from ccsgd_jax._continuation._graph import GraphNode, Step
+from ccsgd_jax._continuation._origin import Origin
 from ccsgd_jax._continuation._pairs import Mode, Pair, real
 
-_NN, _SPECIAL = "jax/_src/nn/functions.py", "jax/_src/ops/special.py"
-_SOFTMAX = {
-    (_NN, "softmax"),
-    (_NN, "log_softmax"),
-    (_SPECIAL, "softmax"),
-    (_SPECIAL, "logsumexp"),
-}
-_VARIANCE = {
-    (_NN, "standardize"),
-    ("flax/linen/normalization.py", "_compute_stats"),
-    ("flax/nnx/nn/normalization.py", "_compute_stats"),
-    ("equinox/nn/_normalisation.py", "LayerNorm.__call__"),
-    ("equinox/nn/_normalisation.py", "GroupNorm.__call__"),
-    ("equinox/nn/_batch_norm.py", "BatchNorm.__call__.<locals>._stats"),
-}
-_BATCH_NORM_FILES = ("/normalization.py", "equinox/nn/_batch_norm.py")
-_BATCH_NORM = {(file, "BatchNorm.__call__") for file in _BATCH_NORM_FILES}
-_NORMALISED = set(
-    zip(_BATCH_NORM_FILES, ("_normalize", "BatchNorm.__call__.<locals>._norm"), strict=True)
-)
+
+def alters_gradient(jaxpr: Any) -> bool:
+    """Whether the user's `stop_gradient` or derivative rules make JAX's gradient an untrue one."""
+    names = ("custom_jvp_call", "custom_vjp_call", "stop_gradient")
+    return any(
+        eqn.primitive.name in names
+        and not (own_derivative(eqn) or Origin(eqn, None).within(SOFTMAX))
+        for inner in all_jaxprs(jaxpr)
+        for eqn in inner.eqns
+    )
 
 
 def is_batch_statistic(node: GraphNode) -> bool:
     """Whether the node is a running mean or variance that a BatchNorm layer keeps."""
     origin = node.step.origin if node.step and is_paired(node.dependence) else None
-    return origin is not None and origin.within(_BATCH_NORM) and not origin.within(_NORMALISED)
+    return origin is not None and origin.within(BATCH_NORM) and not origin.within(NORMALISED)
 
 
 def _within(functions: Collection[tuple[str, str]], handler: Handler) -> Handler:
@@ -135,7 +136,7 @@ def _ndtr_branch(
 ) -> list[GraphNode] | None:
     """JAX 0.10 picks among equal formulae for accuracy; one of them has no abs."""
     smooth = [node for node in inputs[1:] if is_paired(node.dependence)]
-    return smooth[:1] if smooth and builder.origin.within({("scipy/special.py", "_ndtr")}) else None
+    return smooth[:1] if smooth and builder.origin.within(NDTR) else None
 
 
 def _logaddexp(builder: Builder, inputs: list[GraphNode]) -> GraphNode:
@@ -170,29 +171,23 @@ def _library_derivative(
     builder: Builder, eqn: JaxprEqn, inputs: list[GraphNode]
 ) -> list[GraphNode] | None:
     """JAX's own derivative rules are true derivatives, so the function alone says everything."""
-    source = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info.replace("\\", "/")
-    name, _, location = source.partition(" at ")
-    file = location.rpartition(":")[0]
-    # `defjvps` wraps the user's rules in a function of JAX's.
-    if "/jax/_src/" not in file or file.endswith("custom_derivatives.py"):
+    if (rule := own_derivative(eqn)) is None:
         return None
-    if all(is_paired(node.dependence) for node in inputs if node.dependence):
-        for (suffix, wanted), rewrite in _CUSTOM.items():
-            if name == wanted and file.endswith(suffix):
-                return [rewrite(builder, inputs)]
+    if rule in _CUSTOM and all(is_paired(node.dependence) for node in inputs if node.dependence):
+        return [_CUSTOM[rule](builder, inputs)]
     return builder.inline(eqn.params["call_jaxpr"], inputs)
 
 
 HANDLERS: dict[str, list[Handler]] = {
-    "reduce_max": [_within(_SOFTMAX, _shift)],
-    "max": [_within(_SOFTMAX | _VARIANCE, _idle_floor)],
-    "is_finite": [_within(_SOFTMAX, _of_real_part)],
-    "sign": [_within(_SOFTMAX, _of_real_part)],
-    "abs": [_within(_SOFTMAX, _abs_of_sum)],
-    "exp": [_within(_SOFTMAX, _softmax_exp)],
-    "log": [_within(_SOFTMAX, _softmax_log)],
-    "div": [_within(_SOFTMAX, _softmax_div)],
-    "tanh": [_within({(_NN, "gelu")}, _gelu_tanh)],
+    "reduce_max": [_within(SOFTMAX, _shift)],
+    "max": [_within(SOFTMAX | VARIANCE, _idle_floor)],
+    "is_finite": [_within(SOFTMAX, _of_real_part)],
+    "sign": [_within(SOFTMAX, _of_real_part)],
+    "abs": [_within(SOFTMAX, _abs_of_sum)],
+    "exp": [_within(SOFTMAX, _softmax_exp)],
+    "log": [_within(SOFTMAX, _softmax_log)],
+    "div": [_within(SOFTMAX, _softmax_div)],
+    "tanh": [_within(GELU, _gelu_tanh)],
     "select_n": [_ndtr_branch],
     "custom_jvp_call": [_library_derivative],
 }

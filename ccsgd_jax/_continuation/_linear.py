@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ccsgd_jax._compat import array_type, bind
 from ccsgd_jax._continuation._dependence import Dependence, RowMixing, join
 from ccsgd_jax._continuation._graph import GraphNode, Step
-from ccsgd_jax._continuation._pairs import Mode, Pair, real
+from ccsgd_jax._continuation._pairs import Mode, Pair, largest, real
 from ccsgd_jax._continuation._row_axes import COLLECTIVES, ELEMENTWISE, contracts_rows, rows_after
 
 PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
@@ -34,6 +35,13 @@ _LINEAR_IN = {
     "triangular_solve": (1,),
     "tridiagonal_solve": (3,),
 }
+
+
+# Each entry of their results is one entry of an operand.
+MOVES = frozenset(
+    """broadcast_in_dim reshape squeeze transpose rev slice split concatenate stack unstack tile pad
+    gather dynamic_slice dynamic_update_slice scatter select_n""".split()
+)
 
 
 def linear_operands(eqn: JaxprEqn, noisy: Sequence[int]) -> Sequence[int] | None:
@@ -62,7 +70,7 @@ def _work(eqn: JaxprEqn) -> float:
     return 0
 
 
-def _imaginary(eqn: JaxprEqn, operands: Sequence[Any], linear: Sequence[int]) -> list[Any]:
+def imaginary_parts(eqn: JaxprEqn, operands: Sequence[Any], linear: Sequence[int]) -> list[Any]:
     name = eqn.primitive.name
     pairs = [x for x in operands if isinstance(x, Pair)]
     if name in ("add", "sub") and len(pairs) == 1:
@@ -78,6 +86,24 @@ def _imaginary(eqn: JaxprEqn, operands: Sequence[Any], linear: Sequence[int]) ->
     return bind(eqn, parts, **({"fill_value": 0} if name == "gather" else {}))
 
 
+def _frequencies(
+    eqn: JaxprEqn, inputs: list[GraphNode], operands: Sequence[Any], result: jax.Array
+) -> list[Any]:
+    """For each operand that oscillates, its highest frequency behind each entry of `result`."""
+    found = []
+    for index, (node, x) in enumerate(zip(inputs, operands, strict=True)):
+        if not (node.dependence and isinstance(x, Pair)) or (frequency := x.frequency) is None:
+            continue
+        if eqn.primitive.name not in ELEMENTWISE:  # Only the rows are told apart.
+            before = node.dependence.rows
+            after = rows_after(eqn, index, before)
+            mixed = [axis for axis in range(frequency.ndim) if axis != before or after < 0]
+            shape = [size if axis == after else 1 for axis, size in enumerate(result.shape)]
+            frequency = frequency.max(mixed, initial=0).reshape(shape)
+        found.append(jnp.zeros_like(result, jnp.float32) + frequency)
+    return found
+
+
 def linear_step(
     eqn: JaxprEqn, inputs: list[GraphNode], linear: Sequence[int]
 ) -> tuple[Step, Dependence]:
@@ -91,7 +117,16 @@ def linear_step(
             if dependence.rows == RowMixing.SUMMED and operand.rows >= 0:
                 operands[index] = mode.weigh(operands[index], operand.rows)
         re = bind(eqn, [real(operand) for operand in operands])
-        return list(map(Pair, re, _imaginary(eqn, operands, linear)))
+        results = list(map(Pair, re, imaginary_parts(eqn, operands, linear)))
+        if not mode.probes_frequency:
+            return results
+        if name in MOVES:
+            given: list[Any] = [mode.pair(x) if i in linear else x for i, x in enumerate(operands)]
+            given = [x._replace(im=x.frequency) if i in linear else x for i, x in enumerate(given)]
+            found = imaginary_parts(eqn, given, linear)
+        else:
+            found = [largest(_frequencies(eqn, inputs, operands, x)) for x in re]
+        return [x._replace(frequency=f) for x, f in zip(results, found, strict=True)]
 
     name = eqn.primitive.name
     step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=_work(eqn))
@@ -124,9 +159,10 @@ def product_step(eqn: JaxprEqn, inputs: list[GraphNode]) -> tuple[Step, Dependen
             z = mode.weigh(z, left.rows)
         re, cross = times(z.re, w.re) - times(z.im, w.im), times(z.re, w.im)
         im = cross + (cross if is_square else times(z.im, w.re))
-        # Frequencies add in a product.
-        adds = mode.probes_frequency and z.gauge is not None and w.gauge is not None
-        return [Pair(re, im, gauge=z.gauge + w.gauge if adds else None)]  # type: ignore[operator]
+        frequencies = _frequencies(eqn, inputs, operands, re)  # They add in a product.
+        return [
+            Pair(re, im, frequency=sum(frequencies[1:], frequencies[0]) if frequencies else None)
+        ]
 
     name = eqn.primitive.name
     step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=2 * _work(eqn))

@@ -60,12 +60,12 @@ def _control(
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(site: _Site, mode: Mode, z: Pair) -> Pair:
     function, dtype = FUNCTIONS[site.name], jnp.promote_types(z.re.dtype, jnp.float32)
-    a, b, gauge = z.re.astype(dtype), z.im.astype(dtype), None
+    a, b, over_cap = z.re.astype(dtype), z.im.astype(dtype), None
     controlled = site.danger is not None and mode.growth is not None
     if controlled:
-        a, b, gauge = _control(site, mode, a, b, z.plain)
+        a, b, over_cap = _control(site, mode, a, b, z.plain)
     re, im = function(a, b, clamped=controlled)
-    return Pair(re.astype(z.re.dtype), im.astype(z.re.dtype), gauge=gauge)
+    return Pair(re.astype(z.re.dtype), im.astype(z.re.dtype), over_cap=over_cap)
 
 
 def function_step(
@@ -91,8 +91,7 @@ def function_step(
         result = _apply(site, dataclasses.replace(mode, row_weights=None), z)
         if mode.probes_frequency and function.oscillates:
             # Outside the jit, so that a frequency which is a constant can be seen to be one.
-            frequency = jnp.max(jnp.abs(lax.stop_gradient(z.im)), initial=0)
-            result = result._replace(gauge=frequency.astype(jnp.float32))
+            result = result._replace(frequency=abs(lax.stop_gradient(z.im)).astype(jnp.float32))
         return [result]
 
     step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)

@@ -10,14 +10,18 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-_LIBRARY_FOLDERS = (
-    str(Path(__file__).parents[1]) + "/",
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-)
+from ccsgd_jax._compat import frames_of
+
+_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "optax", "flax", "equinox", "formulaic", "ccsgd_jax"}
 
 
-def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARY_FOLDERS) or "-packages" in file or file.startswith("<frozen")
+def _in_known_library(file: str) -> bool:
+    folders = (folder for folder in Path(file).parents if folder.name in _LIBRARIES)
+    return any((folder / "__init__.py").exists() for folder in folders)
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith((sysconfig.get_path("stdlib"), "<frozen")) or "-packages" in file
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,44 +34,40 @@ class Origin:
     @functools.cached_property
     def frames(self) -> list[Any]:
         """The call stack, innermost first."""
-        traceback = self.eqn.source_info.traceback
-        own: list[Any] = list(traceback.frames) if traceback else []
-        return own + (self.parent.frames if self.parent else [])
-
-    @functools.cached_property
-    def library_calls(self) -> list[tuple[str, str]]:
-        """The (file, function) calls between the user's line and the operation."""
-        calls = []
-        for frame in self.frames:
-            if not _is_library(frame.file_name):
-                break
-            calls.append((Path(frame.file_name).as_posix(), frame.function_name))
-        return calls
+        return frames_of(self.eqn) + (self.parent.frames if self.parent else [])
 
     def within(self, functions: Collection[tuple[str, str]]) -> bool:
         """Whether one of these (file suffix, function name) pairs wrote the operation."""
         return any(
-            name == wanted and file.endswith(suffix)
-            for file, name in self.library_calls
-            for suffix, wanted in functions
+            frame.function_name == name and Path(frame.file_name).as_posix().endswith(suffix)
+            for frame in self.frames
+            for suffix, name in functions
         )
+
+    @functools.cached_property
+    def _library_depth(self) -> int:
+        """How many calls lie between the operation and the user's line."""
+        files = [frame.file_name for frame in self.frames]
+        outside = (i for i, f in enumerate(files) if not (_is_installed(f) or _in_known_library(f)))
+        return next(outside, len(files))
 
     @property
     def public_function(self) -> str | None:
         """The activation, layer or loss that holds the operation, if there is one."""
         folders = ("/jax/_src/nn/", "/optax/losses/", "/normalization.py", "/pooling.py")
         names = [
-            name
-            for file, name in self.library_calls
-            if any(folder in file for folder in folders) and not name.startswith(("_", "<"))
+            frame.function_name
+            for frame in self.frames[: self._library_depth]
+            if any(folder in Path(frame.file_name).as_posix() for folder in folders)
+            and not frame.function_name.startswith(("_", "<"))
         ]
         return names[-1].removesuffix(".__call__") if names else None
 
     @property
     def user_line(self) -> str:
         """The location and text of the innermost line that the user wrote."""
-        frame = next((f for f in self.frames if not _is_library(f.file_name)), None)
-        if frame is None:
+        if self._library_depth == len(self.frames):
             return "an unknown line"
+        frame = self.frames[self._library_depth]
         text = linecache.getline(frame.file_name, frame.line_num).strip()
         return f"{frame.file_name}:{frame.line_num}" + (f"\n    {text}" if text else "")

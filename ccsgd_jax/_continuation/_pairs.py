@@ -18,13 +18,17 @@ class Pair(NamedTuple):
         re: the real part.
         im: the imaginary part.
         plain: the value at the observed inputs, carried only where growth control needs it.
-        gauge: a scalar reading that travels with the value; see `Mode`.
+        over_cap: under growth control, the largest share of any earlier nonlinearity's units
+            that is over the cap.
+        frequency: in a probe, for each entry, a bound on how fast it oscillates as the inputs move
+            along their imaginary part. None stands for 0.
     """
 
     re: jax.Array
     im: jax.Array
     plain: jax.Array | None = None
-    gauge: jax.Array | None = None
+    over_cap: jax.Array | None = None
+    frequency: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -33,13 +37,11 @@ class Mode:
     """The settings of one evaluation.
 
     Attributes:
-        growth: the control at nonlinearities. The gauge is then the largest share of a
-            nonlinearity's units that is over the cap.
+        growth: the control at nonlinearities.
         node_size: the RMS of this node's variables, relative to that of a plain draw.
         row_weights: a factor for each row's term, applied where the rows are summed.
         carries_plain: whether pairs carry `plain`.
-        probes_frequency: whether the gauge is instead a bound on the rate of exponential
-            growth along the imaginary inputs.
+        probes_frequency: whether pairs carry `frequency`.
     """
 
     growth: GrowthControl | None = None
@@ -53,8 +55,10 @@ class Mode:
         if not isinstance(value, Pair):
             value = jnp.asarray(value)
             value = Pair(value, jnp.zeros_like(value), value if self.carries_plain else None)
-        if value.gauge is None and (self.growth is not None or self.probes_frequency):
-            value = value._replace(gauge=jnp.zeros_like(value.re, jnp.float32, shape=()))
+        if value.over_cap is None and self.growth is not None:
+            value = value._replace(over_cap=jnp.zeros_like(value.re, jnp.float32, shape=()))
+        if value.frequency is None and self.probes_frequency:
+            value = value._replace(frequency=jnp.zeros_like(value.re, jnp.float32))
         return value
 
     def weigh(self, value: Pair, axis: int) -> Pair:
@@ -74,6 +78,6 @@ def plain(value: Any) -> Any:
     return value.plain if isinstance(value, Pair) else value
 
 
-def largest(gauges: Sequence[jax.Array | None]) -> jax.Array | None:
-    distinct = {id(gauge): gauge for gauge in gauges if gauge is not None}
+def largest(readings: Sequence[jax.Array | None]) -> jax.Array | None:
+    distinct = {id(reading): reading for reading in readings if reading is not None}
     return functools.reduce(jnp.maximum, distinct.values()) if distinct else None

@@ -11,7 +11,10 @@ _SMOOTH = (
     "Use a smooth activation: jax.nn.silu, gelu or softplus (with growth=GrowthControl()), or "
     "jnp.sin."
 )
-_CLEAN = "If it acts only on columns without error, pass those as a separate leaf or in args."
+_CLEAN = (
+    "If it acts only on columns without error, pass those in args, or as a separate leaf with None "
+    "for its omega."
+)
 _KINKS = {
     "max min clamp": f"{_SMOOTH} For a floor or a ceiling, use jax.nn.softplus or jnp.logaddexp.",
     "abs sign": (

@@ -1,6 +1,7 @@
 """Where a noise law, a continuation and a rule meet. `_estimator` has the formula."""
 
-from ccsgd_jax._correction._chunks import CPU_CHUNK
+from ccsgd_jax._correction._batch import Batch, call_loss, read_arrays, read_batch
+from ccsgd_jax._correction._chunks import rows_at_once
 from ccsgd_jax._correction._corrected_loss import (
     Estimate,
     check_options,
@@ -11,4 +12,3 @@ from ccsgd_jax._correction._corrected_loss import (
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
 from ccsgd_jax._correction._passed_gradients import guard_incoming, require_first_in_chain
 from ccsgd_jax._correction._tails import HeavyTailWarning, frequency_load
-from ccsgd_jax._correction._tracing import checked_loss

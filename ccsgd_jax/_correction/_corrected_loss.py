@@ -1,4 +1,4 @@
-"""The corrected loss: where a noise law, a continuation and a rule meet."""
+"""The corrected loss: which rule it takes, and when it is refused."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,20 +10,20 @@ from jax import lax
 from ccsgd_jax._continuation import (
     GrowthControl,
     Kind,
-    Mode,
     NotAnalyticError,
-    Pair,
-    Program,
     locate,
     needs_growth_control,
 )
-from ccsgd_jax._correction._chunks import sum_over
+from ccsgd_jax._correction._batch import read_batch
+from ccsgd_jax._correction._chunks import Reading
+from ccsgd_jax._correction._continued_loss import ContinuedLoss
+from ccsgd_jax._correction._estimator import mean_over_partner
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
-from ccsgd_jax._correction._reduction import reduce_noise
 from ccsgd_jax._correction._tails import check_tails
+from ccsgd_jax._correction._zero_variance import derivative_at_zero
 from ccsgd_jax._numerics import as_key
-from ccsgd_jax.noise import as_laws, matched
-from ccsgd_jax.rules import LARGEST_DEGREE, MonteCarlo, Node, Rule, choose
+from ccsgd_jax.noise import as_laws
+from ccsgd_jax.rules import LARGEST_DEGREE, MonteCarlo, Rule, choose
 
 
 class Estimate(NamedTuple):
@@ -84,14 +84,16 @@ def corrected_loss(
     laws = as_laws(omega)
 
     def corrected(params: Any, inputs: Any, *args: Any, key: Any) -> Any:
-        ordered = matched(omega, inputs)
-        noise = laws if ordered is omega else as_laws(ordered)
-        problem = NoisyLoss(loss_fn, noise, params, inputs, args, has_aux)
+        problem = NoisyLoss(loss_fn, params, read_batch(laws, inputs, args), has_aux)
         key = as_key(key)
         for axis in problem.device_axes:
             key = jax.random.fold_in(key, lax.axis_index(axis))
         loss = estimate(problem, rule, growth, key).loss
-        return (loss, problem.aux(_clean_statistics(problem, growth, key))) if has_aux else loss
+        statistics = []
+        if problem.statistics.outputs:
+            node = MonteCarlo(1).nodes(problem.space, key).at(jnp.zeros((), jnp.int32))
+            statistics = ContinuedLoss(problem, growth).statistics(node)
+        return (loss, problem.aux(statistics)) if has_aux else loss
 
     return corrected
 
@@ -129,46 +131,19 @@ def estimate(
     exact = problem.kind <= Kind.EXPONENTIAL
     if growth is None and not exact:
         raise needs_growth_control(problem.dependence)
-    control = _acting(growth)
     nodes = (rule or default_rule(problem)).nodes(problem.space, key)
-    program, operands_at = _displacement(problem)
-    output, per_row = program.outputs[0], problem.space.rows > 1
 
-    def evaluate(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        node = nodes.at(index)
-        weight, row_weights = jnp.asarray(node.weight), None
-        if per_row and weight.ndim:
-            weight, row_weights = jnp.asarray(1 / nodes.total), weight * nodes.total
-        mode = Mode(control, node.size, row_weights, bool(control) and program.needs_plain)
-        (loss,) = program(mode, operands_at(node, mode))
-        if problem.dependence.rows >= 0:
-            loss = mode.weigh(loss, problem.dependence.rows)
-        mean = jnp.sum(weight) * jnp.mean(
-            loss.re, dtype=jnp.promote_types(loss.re.dtype, jnp.float32)
-        )
-        return mean, jnp.zeros_like(mean, jnp.float32) if loss.gauge is None else loss.gauge
+    def mean(problem: NoisyLoss) -> Reading:
+        return mean_over_partner(ContinuedLoss(problem, growth, nodes.total), nodes)
 
-    loss, controlled = sum_over(nodes.total, evaluate, program)
-    result = Estimate(loss, exact and nodes.unbiased and growth is None, controlled)
-    if exact and growth is None and (watched := check_tails(problem, nodes.random, key)):
-        # A factor, unlike a term, stays in the gradient.
-        result = result._replace(loss=loss * (1 + watched[0]), heavy_tailed=watched[1])
-    return result._replace(loss=result.loss.astype(output.aval.dtype))
-
-
-def _acting(growth: GrowthControl | None) -> GrowthControl | None:
-    return None if growth is None or growth.is_open else growth
-
-
-def _clean_statistics(
-    problem: NoisyLoss, growth: GrowthControl | None, key: jax.Array
-) -> list[jax.Array]:
-    """BatchNorm's statistics at one draw: the model is trained with those of clean inputs."""
-    if not problem.statistics.outputs:
-        return []
-    node = MonteCarlo(1).nodes(problem.space, key).at(jnp.zeros((), jnp.int32))
-    mode = Mode(_acting(growth), carries_plain=problem.statistics.needs_plain)
-    return [pair.re for pair in problem.statistics(mode, _displacement(problem)[1](node, mode))]
+    loss, controlled = mean(problem)
+    heavy_tailed: Any = False
+    for source in problem.vanishing:
+        loss += derivative_at_zero(problem, source, lambda moved: mean(moved)[0], loss, key)
+    if exact and growth is None and (watched := check_tails(problem, nodes.random)):
+        loss, heavy_tailed = loss * watched[0], watched[1]
+    loss = loss.astype(problem.program.outputs[0].aval.dtype)
+    return Estimate(loss, exact and nodes.unbiased and growth is None, controlled, heavy_tailed)
 
 
 def _require_partner(problem: NoisyLoss) -> None:
@@ -180,29 +155,3 @@ def _require_partner(problem: NoisyLoss) -> None:
             f"polynomials of degree up to {LARGEST_DEGREE} in the inputs, but the loss {found}\n"
             "Use a polynomial model with squared error."
         )
-
-
-def _displacement(problem: NoisyLoss) -> tuple[Program, Callable[[Node, Mode], list[Any]]]:
-    """The program that each node is put through, and its operands at a node."""
-    values = problem.values
-
-    def paired(x: jax.Array, real: Any, imaginary: Any, mode: Mode) -> Pair:
-        return Pair(x if real is None else x + real, imaginary, x if mode.carries_plain else None)
-
-    if cut := problem.bottleneck:
-        observed, to_forms = reduce_noise(cut, values, problem.spread, problem.zero_blocks())
-
-        def forms_at(node: Node, mode: Mode) -> list[Any]:
-            forms = zip(observed, to_forms(node.imaginary[0]), strict=True)
-            return [*values, *(paired(x, None, v, mode) for x, v in forms)]
-
-        return cut.tail, forms_at
-
-    def inputs_at(node: Node, mode: Mode) -> list[Any]:
-        real, imaginary = problem.spread(node.real or []), problem.spread(node.imaginary)
-        return [
-            paired(x, real.get(i), imaginary[i], mode) if i in imaginary else x
-            for i, x in enumerate(values)
-        ]
-
-    return problem.program, inputs_at

@@ -1,9 +1,10 @@
 """Which noise variables a loss sees, and how they fall into rows."""
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +66,13 @@ class NoisyLoss(TracedLoss):
         # An axis index is typed as varying only where JAX tracks such things.
         unsure = {axis for axis in axes if not _varying_axes(jax.lax.axis_index(axis))}
         return sorted(varying | unsure, key=str)
+
+    def moved(self, position: int, shift: jax.Array) -> Self:
+        """The same loss, with one of its inputs shifted."""
+        other = copy.copy(self)
+        other.values = list(self.values)
+        other.values[position] += shift.astype(self.values[position].dtype)
+        return other
 
     def zero_blocks(self) -> list[jax.Array]:
         """A (rows, width) array of variables for each source, on the devices of its rows."""

@@ -1,32 +1,28 @@
 """Makes sure that nothing which comes before the correction in a chain is dropped."""
 
-import inspect
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ccsgd_jax._numerics import when_positive
+from ccsgd_jax._compat import is_later_in_chain, on_one_device
+from ccsgd_jax._numerics import guard, is_none
 
 _REMEDY = (
     "Put complex_correction first in the chain, with clipping, weight decay, freezing and "
     "MultiSteps after it"
 )
-_CHAIN_FILE = inspect.getfile(optax.chain)
 
 
 def require_first_in_chain() -> None:
     """Optax passes None through any transformation, so only the call stack shows one upstream."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_filename == _CHAIN_FILE and frame.f_locals.get("new_state"):
-            raise ValueError(
-                "Another transformation comes before complex_correction. It is given no gradient, "
-                f"so its effect would be dropped. {_REMEDY}."
-            )
+    if is_later_in_chain():
+        raise ValueError(
+            "Another transformation comes before complex_correction. It is given no gradient, "
+            f"so its effect would be dropped. {_REMEDY}."
+        )
 
 
 def _fail(gap: float) -> None:
@@ -42,15 +38,17 @@ def _norm(x: jax.Array) -> jax.Array:
 
 
 def guard_incoming(
-    corrected: list[Any],
-    given: list[Any],
-    plain: list[Any],
+    corrected: optax.Updates,
+    given: optax.Updates,
+    plain: optax.Updates,
     rounding: float,
     axes: tuple[Hashable, ...],
-) -> list[Any]:
+) -> optax.Updates:
     """`corrected`, after a check at run time that `given` is `plain`. None marks a fixed leaf."""
-    given = [jnp.asarray(x) for x, ours in zip(given, plain, strict=True) if ours is not None]
-    given, plain, others = lax.stop_gradient((given, *map(jax.tree.leaves, (plain, corrected))))
+    given = jax.tree.map(
+        lambda ours, x: None if ours is None else jnp.asarray(x), plain, given, is_leaf=is_none
+    )
+    given, plain, others = lax.stop_gradient(tuple(map(jax.tree.leaves, (given, plain, corrected))))
     # A gradient that cancels to nothing, as at the naive optimum, holds only rounding.
     floor = 0.01 * sum(map(_norm, [*plain, *others])) + jnp.finfo(jnp.float32).tiny
     tolerance = max(rounding, *(float(jnp.finfo(leaf.dtype).eps) for leaf in plain)) ** 0.5
@@ -63,5 +61,5 @@ def guard_incoming(
     if axes:  # The caller may have averaged or summed over devices already.
         gap = jnp.minimum(gap, gap_to(lax.pmean(plain, axes)))
         gap = jnp.minimum(gap, gap_to(lax.psum(plain, axes)))
-    zero = when_positive(jnp.where(gap > tolerance, gap, 0), _fail)
-    return jax.tree.map(lambda gradient: gradient + zero.astype(gradient.dtype), corrected)
+    factor = guard(jnp.where(gap > tolerance, gap, 0), _fail, on_one_device)
+    return jax.tree.map(lambda gradient: gradient * factor.astype(gradient.dtype), corrected)

@@ -3,16 +3,24 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ccsgd_jax._continuation import Mode, NotAnalyticError, constant_output, locate
+from ccsgd_jax._compat import on_one_device
+from ccsgd_jax._continuation import (
+    Mode,
+    NotAnalyticError,
+    Pair,
+    Program,
+    constant_output,
+    locate,
+    with_slope_bounds,
+)
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
 from ccsgd_jax._correction._tracing import Source
-from ccsgd_jax._numerics import when_positive
+from ccsgd_jax._numerics import guard
 
 # Multiplications in one batch of probes.
 _PROBE_WORK = 2**22
@@ -26,62 +34,53 @@ class HeavyTailWarning(RuntimeWarning):
     """The corrected gradient has the right mean but an infinite variance."""
 
 
-def _frequency(
-    problem: NoisyLoss, values: list[jax.Array], source: Source, column: jax.Array
-) -> jax.Array | None:
-    """The loss's highest frequency in the variable `column`, which may differ by row."""
-    mode, component = Mode(probes_frequency=True), source.component
-    width = math.prod(component.shape) // problem.rows
-    probe = jax.nn.one_hot(jnp.broadcast_to(column, problem.rows), width, dtype=problem.space.dtype)
+def _frequency(program: Program, values: list[jax.Array], position: int, slopes: Any) -> jax.Array:
+    """The loss's highest frequency as the input at `position` moves at these slopes."""
+    mode = Mode(probes_frequency=True)
     operands: list[Any] = [
-        mode.pair(value) if node.dependence else value
-        for node, value in zip(problem.program.inputs, values, strict=True)
+        Pair(value, jnp.zeros_like(value)) if node.dependence else value
+        for node, value in zip(program.inputs, values, strict=True)
     ]
-    probed = operands[source.position]
-    offset = component.spread(probe.reshape(component.shape)).astype(probed.re.dtype)
-    operands[source.position] = probed._replace(im=probed.im + offset)
-    return mode.pair(problem.program(mode, operands)[0]).gauge
+    probed = operands[position]
+    operands[position] = probed._replace(im=probed.im + slopes.astype(probed.re.dtype))
+    return jnp.max(jnp.asarray(mode.pair(program(mode, operands)[0]).frequency))
 
 
-def _highest(problem: NoisyLoss, frequency: Callable[..., Any], columns: jax.Array) -> jax.Array:
-    together = max(1, int(_PROBE_WORK // problem.program.work))
-    # Without a loop, what does not depend on the parameters is known at trace time.
-    if len(columns) <= together:
-        return jax.vmap(frequency)(columns).max()
-    return jax.lax.map(frequency, columns, batch_size=together).max()
+def _source_load(problem: NoisyLoss, values: list[jax.Array], source: Source) -> jax.Array:
+    part, program, dtype = source.component, problem.program, problem.space.dtype
+    rate, width = part.standard.tail_rate, math.prod(part.shape) // problem.rows
+    together = max(1, int(_PROBE_WORK // program.work))
+
+    def probe(column: jax.Array) -> jax.Array:
+        moved = jax.nn.one_hot(jnp.broadcast_to(column, problem.rows), width, dtype=dtype)
+        return _frequency(program, values, source.position, part.spread(moved.reshape(part.shape)))
+
+    def every_variable() -> jax.Array:
+        return jax.lax.map(probe, jnp.arange(width), batch_size=min(together, width)).max() / rate
+
+    if width <= together:  # Without a loop, a frequency that is fixed is known at trace time.
+        return jax.vmap(probe)(jnp.arange(width)).max() / rate
+    if not (part.entrywise and (bounding := with_slope_bounds(program))):
+        return every_variable()
+    scales = abs(part.spread(jnp.ones(part.shape, dtype)))
+    bound = _frequency(bounding, values, source.position, scales) / rate
+    return jax.lax.cond(bound < 0.5, lambda: bound, every_variable)
 
 
-def _source_load(
-    problem: NoisyLoss, values: list[jax.Array], source: Source, key: jax.Array
-) -> jax.Array:
-    frequency = functools.partial(_frequency, problem, values, source)
-    rate, rows = source.component.standard.tail_rate, problem.rows
-    width = math.prod(source.component.shape) // rows
+def frequency_load(problem: NoisyLoss, values: list[jax.Array]) -> jax.Array:
+    """The loss's highest frequency in any noise variable, as a share of the partner's tail rate.
 
-    def every_entry() -> jax.Array:
-        return _highest(problem, frequency, jnp.arange(width)) / rate
-
-    if rows == 1 or width * problem.program.work <= _PROBE_WORK:
-        return every_entry()
-    # Rows mostly share their frequencies, so each screens different columns, new at each step.
-    slots = jnp.arange(math.ceil(width / rows) * rows).reshape(-1, rows)
-    screened = _highest(problem, frequency, (slots + jax.random.randint(key, (), 0, width)) % width)
-    return jax.lax.cond(screened >= rate / 2, every_entry, lambda: screened / rate)
-
-
-def frequency_load(problem: NoisyLoss, values: list[jax.Array], key: jax.Array) -> jax.Array:
-    """The loss's highest frequency in any noise variable, as a share of the partner's tail rate."""
+    Below ½, where all is well, it may be a bound instead.
+    """
     bounded = [s for s in problem.sources if math.isfinite(s.component.standard.tail_rate)]
-    return jnp.stack([_source_load(problem, values, source, key) for source in bounded]).max()
+    return jnp.stack([_source_load(problem, values, source) for source in bounded]).max()
 
 
-def check_tails(
-    problem: NoisyLoss, random_rule: bool, key: jax.Array
-) -> tuple[jax.Array, jax.Array] | None:
+def check_tails(problem: NoisyLoss, random_rule: bool) -> tuple[jax.Array, jax.Array] | None:
     """Refuses, fails or warns where the correction has no mean or no variance.
 
-    Returns None if there is nothing to watch while running; otherwise a zero to add to the loss,
-    and whether the variance is infinite.
+    Returns None if there is nothing to watch while running; otherwise a guard's factor for the
+    loss, and whether the variance is infinite.
     """
     rates = [source.component.standard.tail_rate for source in problem.sources]
     if not problem.dependence.oscillates or all(map(math.isinf, rates)):
@@ -110,11 +109,11 @@ def check_tails(
 
     limit = 0.5 if random_rule else 1.0
     known = constant_output(
-        jax.make_jaxpr(functools.partial(frequency_load, problem))(problem.values, key)
+        jax.make_jaxpr(functools.partial(frequency_load, problem))(problem.values)
     )
     if known is not None:
         if float(known) >= limit:
             raise NotAnalyticError(message(float(known)))
         return None
-    load = frequency_load(problem, jax.lax.stop_gradient(problem.values), key)
-    return when_positive(jnp.where(load >= limit, load, 0), report), load >= limit
+    load = frequency_load(problem, jax.lax.stop_gradient(problem.values))
+    return guard(jnp.where(load >= limit, load, 0), report, on_one_device, 1.0), load >= limit

@@ -1,4 +1,4 @@
-"""A loss traced on one batch, with the checks that its arguments and its result need."""
+"""A loss traced on one batch, and the noise that reaches it."""
 
 import dataclasses
 import functools
@@ -19,8 +19,9 @@ from ccsgd_jax._continuation import (
     is_batch_statistic,
     not_analytic,
 )
-from ccsgd_jax._numerics import as_arrays, is_array, is_float, is_opaque
-from ccsgd_jax.noise import Component, laws_by_leaf
+from ccsgd_jax._correction._batch import Batch, call_loss
+from ccsgd_jax._numerics import is_array, is_float, is_opaque
+from ccsgd_jax.noise import Component
 
 # Stands for an array among the static leaves of the auxiliary output.
 _ARRAY = object()
@@ -40,6 +41,7 @@ class TracedLoss:
     Attributes:
         values: the arrays that the programs are called with.
         sources: the components of the noise that reach the loss.
+        vanishing: those that stand for a traced variance where it is zero.
         jaxpr: the loss and its auxiliary arrays, as they were written.
         program: computes the loss.
         statistics: computes BatchNorm's running statistics, if the auxiliary output has any.
@@ -49,17 +51,13 @@ class TracedLoss:
     _aux_structure: Any
 
     def __init__(
-        self,
-        loss_fn: Callable[..., Any],
-        laws: Any,
-        params: Any,
-        inputs: Any,
-        args: Sequence[Any],
-        has_aux: bool = False,
+        self, loss_fn: Callable[..., Any], params: Any, batch: Batch, has_aux: bool = False
     ) -> None:
-        inputs, components = _observed(laws, inputs)
+        noisy = zip(batch.laws, jax.tree.leaves(batch.inputs), strict=True)
+        components = {i: law.components(x) for i, (law, x) in enumerate(noisy) if law}
+        inputs = batch.observed()
         structure: Any
-        leaves, structure = jax.tree.flatten((inputs, params, as_arrays(tuple(args))))
+        leaves, structure = jax.tree.flatten((inputs, params, batch.args))
         first, last = len(jax.tree.leaves(inputs)), len(jax.tree.leaves((inputs, params)))
         # NumPy arguments stay concrete, as in a plain call: they may be sizes, masks or powers.
         traced = [
@@ -74,7 +72,7 @@ class TracedLoss:
             before = [given.get(index, leaf) for index, leaf in enumerate(leaves)]
             x, theta, rest = structure.unflatten(before)
             modules = jax.tree.leaves((theta, rest), is_leaf=is_opaque)
-            loss, aux = checked_loss(loss_fn(theta, x, *rest), has_aux)
+            loss, aux = call_loss(loss_fn, theta, x, rest, has_aux)
             returned, self._aux_structure = jax.tree.flatten(aux)
             _refuse_lost_state(jax.tree.leaves(modules), [*before, *returned])
             self._aux_leaves = [_ARRAY if is_array(leaf) else leaf for leaf in returned]
@@ -98,17 +96,19 @@ class TracedLoss:
 
         read = whole.only([loss]).read
         used = {index for index, node in zip(traced, whole.inputs, strict=True) if node in read}
-        if not used & components.keys():
+        if components and not used & components.keys():
             raise _ignored("noisy `inputs`", "batch")
         trainable = {index for index in range(first, last) if is_float(leaves[index])}
         if trainable and not used & trainable:
             raise _ignored("`params`", "model")
-        self.sources = [
+        sources = [
             Source(component, position)
             for position, index in enumerate(traced)
             for component in components.get(index, ())
             if index in used and loss.dependence
         ]
+        self.sources = [source for source in sources if not source.component.vanishing]
+        self.vanishing = [source for source in sources if source.component.vanishing]
 
     @functools.cached_property
     def _as_written(self) -> Program:
@@ -130,33 +130,6 @@ class TracedLoss:
         return self._aux_structure.unflatten(leaves)
 
 
-def _observed(laws: Any, inputs: Any) -> tuple[Any, dict[int, list[Component]]]:
-    """The inputs as the loss sees them, and the noise on each leaf that has a law."""
-    inputs, components = as_arrays(inputs), {}
-    leaves, structure = jax.tree.flatten(inputs)
-    for index, law in enumerate(laws_by_leaf(laws, inputs)):
-        if law is not None:
-            readings = _measurements(leaves[index])
-            components[index], leaves[index] = law.components(readings), law.observed(readings)
-    if not components:
-        raise ValueError(
-            "omega gives no input any noise. Pass a variance or a law; 0 turns the correction off."
-        )
-    return jax.tree.unflatten(structure, leaves), components
-
-
-def _measurements(leaf: Any) -> jax.Array:
-    array = jnp.asarray(leaf)
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise ValueError(
-            "Noisy inputs must be real. Pass the real and imaginary parts as two columns, and "
-            "join them with jax.lax.complex inside the loss."
-        )
-    if not array.size:
-        raise ValueError(f"The inputs are empty, of shape {array.shape}. Skip empty batches.")
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
-
-
 def _refuse_lost_state(after: list[Any], kept: list[Any]) -> None:
     known = set(map(id, kept))
     if any(isinstance(leaf, jax.core.Tracer) and id(leaf) not in known for leaf in after):
@@ -174,17 +147,3 @@ def _ignored(argument: str, thing: str) -> ValueError:
         f"probably closes over the {thing}: write it as loss_fn(params, inputs, *args), and use "
         "those arguments."
     )
-
-
-def checked_loss(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise ValueError("With has_aux=True, the loss must return a pair (loss, aux).")
-    loss, aux = result if has_aux else (result, None)
-    if not (is_array(loss) or isinstance(loss, float)):
-        raise ValueError(
-            f"The loss must return one array, but returned a {type(loss).__name__}. For a pair "
-            "(loss, aux), use corrected_loss(..., has_aux=True)."
-        )
-    if not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
-        raise ValueError(f"The loss must be real floating-point, but has type {loss.dtype}.")
-    return loss, aux

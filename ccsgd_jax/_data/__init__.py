@@ -1,5 +1,17 @@
 """The one way in for a user's data: a data set, and a loss bound to it."""
 
-from ccsgd_jax._data._bound_loss import Arrays, BoundLoss, Constants, Dataset, make_task, read_table
-from ccsgd_jax._data._dataset import Skeleton, count_rows, mark_rows, mesh_of_rows, replicate
-from ccsgd_jax._data._programs import describe
+from ccsgd_jax._data._additivity import (
+    Additivity,
+    agree,
+    each_row,
+    find_additivity,
+    grows_with_copies,
+    on_copies,
+    penalty,
+)
+from ccsgd_jax._data._bound_loss import BoundLoss, Constants, arranged, bind_loss
+from ccsgd_jax._data._chunked import chunk_size, chunks, real_rows
+from ccsgd_jax._data._clusters import cluster_codes, cluster_labels
+from ccsgd_jax._data._dataset import Arrays, Dataset, count_rows, in_precision
+from ccsgd_jax._data._devices import mesh_of_rows, on_host, on_mesh, place, replicate
+from ccsgd_jax._data._programs import compiled, fingerprint, traced

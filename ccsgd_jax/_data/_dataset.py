@@ -1,48 +1,151 @@
-"""Finds which arrays of a data set, the scales of laws among them, have an entry for each row."""
+"""A data set: the user's inputs, arguments and noise, split into what has rows and what has not."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Self
+import functools
+import math
+import warnings
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ccsgd_jax._numerics import is_array
-from ccsgd_jax.noise import Law, varies_by_row
+from ccsgd_jax._correction import Batch, read_batch
+from ccsgd_jax._data._devices import gather, on_host
+from ccsgd_jax._numerics import (
+    Labels,
+    as_parameters,
+    column_names,
+    combine,
+    in_float64,
+    is_array,
+    is_key,
+    is_list_of_numbers,
+    labels_of,
+    partition,
+    require_tuple,
+)
+from ccsgd_jax.noise import Replicates, varies_by_row
 
-_BY_ROW, _SHARED = "by row", "shared"
+Arrays = list[Any]
+
+# Rounding to 32 bits matters once it moves a column by this share of its spread, or by this much.
+_SHARE_OF_SPREAD, _LARGEST_ROUNDING = 1e-4, 0.05
+# That is judged on about this many numbers of each array.
+_SAMPLE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """The hashable remainder of a pytree. Each slot is _BY_ROW, _SHARED or (a static leaf,)."""
+class Layout:
+    """Where the arrays of a data set belong in its `Batch`. `fixed` holds the other leaves."""
 
-    structure: Any
-    slots: tuple[Any, ...]
+    by_row: Any
+    shared: Any
+    fixed: Batch = dataclasses.field(compare=False)
+
+    def merge(self, by_row: Arrays, shared: Arrays) -> Batch:
+        return combine(self.by_row.unflatten(by_row), self.shared.unflatten(shared), self.fixed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Arrays with an entry for each row, the scales of laws among them, and those without.
+
+    Attributes:
+        float64: whether it is to be used in double precision, whatever JAX's settings.
+        columns: the names of the columns of each table among the inputs, by its path.
+        labels: the labels of the rows.
+        pooled: the positions of the laws whose covariance was estimated from these rows.
+    """
+
+    layout: Layout
+    by_row: Arrays
+    shared: Arrays
+    float64: bool
+    columns: dict[Any, list[Any]]
+    labels: Labels
+    pooled: list[int]
 
     @classmethod
-    def split(cls, tree: Any, by_row: Sequence[bool]) -> tuple[Self, list[Any], list[Any]]:
-        """The skeleton, the leaves that `by_row` marks, and the other arrays."""
-        leaves, structure = jax.tree.flatten(tree)
-        slots = tuple(
-            _BY_ROW if varies else _SHARED if is_array(leaf) else (leaf,)
-            for leaf, varies in zip(leaves, by_row, strict=True)
-        )
-        marked, shared = (
-            [leaf for leaf, slot in zip(leaves, slots, strict=True) if slot is kind]
-            for kind in (_BY_ROW, _SHARED)
-        )
-        return cls(structure, slots), marked, shared
+    def read(
+        cls, inputs: Any, args: Any, omega: Any, *, float64: bool = False, concrete: bool = False
+    ) -> "Dataset":
+        """Reads what a user passed.
+
+        Args:
+            inputs: arrays or tables, with the rows on the first axis.
+            args: the loss's further arguments.
+            omega: the error on `inputs`.
+            float64: whether to keep a copy in double precision, for a result that outlives the
+                call. Otherwise only data that 32 bits would spoil are in double precision.
+            concrete: whether NumPy arrays without rows stay constants of the loss.
+        """
+        require_tuple(args)
+        labels = labels_of(*(jax.tree.leaves(x, is_list_of_numbers) for x in (inputs, args)))
+        with jax.enable_x64(float64 or jax.config.read("jax_enable_x64")):
+            laws, *data = read_batch(omega, inputs, args)
+            data = jax.tree.map(on_host, [data[0], as_parameters(data[1]) if float64 else data[1]])
+        wide = float64 or any(map(_rounding_matters, jax.tree.leaves(data)))
+        if wide:
+            data = jax.tree.map(functools.partial(in_float64, copy=float64), data)
+        count, marks, pooled = count_rows(data[0]), [], []
+        with in_precision(wide):
+            for position, leaf in enumerate(jax.tree.leaves(data[0])):
+                law = laws[position]
+                if law is None or not (law.reads_replicates or law.components(leaf)):
+                    laws[position] = None
+                    continue
+                seen = jax.eval_shape(law.observed, leaf) if law.reads_replicates else leaf
+                if seen.shape[:1] != (count,):
+                    raise ValueError(
+                        "The first axis must count the rows. Stack the readings along axis 1."
+                    )
+                laws[position] = whole = law.for_data(leaf) if law.reads_replicates else law
+                pooled += [position] * (isinstance(law, Replicates) and whole is not law)
+                marks += varies_by_row(whole, seen.shape)
+        marks += [is_array(x) and x.shape[:1] == (count,) for x in jax.tree.leaves(data)]
+        by_row, rest = partition(Batch(laws, *data), marks)
+        shared, fixed = partition(rest, lambda x: is_array(x) and (is_key(x) or not concrete))
+        layout = Layout(jax.tree.structure(by_row), jax.tree.structure(shared), fixed)
+        arrays = jax.tree.leaves(by_row), jax.tree.leaves(shared)
+        return cls(layout, *arrays, wide, column_names(inputs), labels, pooled)
 
     @property
-    def by_row(self) -> list[bool]:
-        return [slot == _BY_ROW for slot in self.slots]
+    def size(self) -> int:
+        return len(self.by_row[0])
 
-    def merge(self, by_row: Sequence[Any], shared: Sequence[Any]) -> Any:
-        sources = {_BY_ROW: iter(by_row), _SHARED: iter(shared)}
-        leaves = [next(sources[slot]) if isinstance(slot, str) else slot[0] for slot in self.slots]
-        return jax.tree.unflatten(self.structure, leaves)
+    @property
+    def width(self) -> int:
+        """How many numbers a row holds."""
+        return sum(math.prod(leaf.shape[1:]) for leaf in self.by_row)
+
+    @property
+    def whole(self) -> Batch:
+        return self.layout.merge(self.by_row, self.shared)
+
+    def take(self, rows: np.ndarray) -> Arrays:
+        return [x[rows] if isinstance(x, np.ndarray) else gather(x, rows) for x in self.by_row]
+
+    def with_rows(self, by_row: Arrays) -> "Dataset":
+        return dataclasses.replace(self, by_row=by_row)
+
+    def blank(self, rows: int) -> Arrays:
+        """A batch of the right types, for tracing."""
+        return [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in self.by_row]
+
+    def incomplete_rows(self) -> np.ndarray:
+        """The numbers of the rows in memory that hold NaN or infinity."""
+        missing = np.zeros(self.size, bool)
+        for leaf in self.by_row:
+            in_memory = isinstance(leaf, np.ndarray) and not isinstance(leaf.base, np.memmap)
+            if in_memory and leaf.dtype.kind == "f" and not np.isfinite(leaf.sum()):
+                missing |= ~np.isfinite(leaf.reshape(len(leaf), -1)).all(axis=1)
+        return np.flatnonzero(missing)
+
+
+def in_precision(float64: bool) -> Any:
+    """The context in which a data set is used."""
+    return jax.enable_x64(True) if float64 else contextlib.nullcontext()
 
 
 def count_rows(inputs: Any) -> int:
@@ -55,29 +158,16 @@ def count_rows(inputs: Any) -> int:
     return len(leaves[0])
 
 
-def mark_rows(laws: Sequence[Law | None], inputs: Any, args: Any) -> list[bool]:
-    """For each leaf of `(laws, inputs, args)`, whether its first axis counts the rows."""
-    leaves, count, by_row = jax.tree.leaves(inputs), count_rows(inputs), []
-    for law, leaf in zip(laws, leaves, strict=True):
-        if law is not None:
-            seen = jax.eval_shape(law.observed, leaf) if law.reads_replicates else leaf
-            if seen.shape[:1] != (count,):
-                raise ValueError(
-                    "The first axis must count the rows. Stack the readings along axis 1."
-                )
-            law.components(leaf)  # This checks the law's shape.
-            by_row += varies_by_row(law, seen.shape)
-    by_row += [True] * len(leaves)
-    return by_row + [is_array(arg) and arg.shape[:1] == (count,) for arg in jax.tree.leaves(args)]
-
-
-def mesh_of_rows(mesh: Mesh | None) -> Mesh | None:
-    """The same devices on one axis, "rows". The compiler places everything but the rows."""
-    return mesh and Mesh(mesh.devices.ravel(), ("rows",), axis_types=(AxisType.Auto,))
-
-
-def replicate(tree: Any, mesh: Mesh | None) -> Any:
-    """Inside a compiled program, make results readable from every process."""
-    if mesh is None:
-        return tree
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+def _rounding_matters(leaf: Any) -> bool:
+    """Whether JAX's default types would lose the differences between a column's values."""
+    table = np.atleast_1d(leaf) if isinstance(leaf, np.ndarray) else np.zeros(0)
+    if table.dtype.kind not in "fiu" or not table.size:
+        return False
+    sample = table[:: max(min(table.size // _SAMPLE, len(table) // 32), 1)]
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        narrow = sample.astype(jax.dtypes.canonicalize_dtype(table.dtype))
+        if table.dtype.kind != "f":  # A whole number is rounded as soon as it meets a float.
+            narrow = narrow.astype(jax.dtypes.canonicalize_dtype(float))
+        lost, spread = abs(sample - narrow), np.nanstd(sample, axis=0, dtype=float)
+    limit = np.where(spread > 0, _SHARE_OF_SPREAD * spread, np.inf)
+    return bool((lost > np.minimum(limit, _LARGEST_ROUNDING)).any())

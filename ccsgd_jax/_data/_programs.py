@@ -1,26 +1,48 @@
-"""Tells whether two traced functions are the same program, so that a compiled one can be reused."""
+"""Compiled programs, reused only while they are right, and kept in bounded numbers."""
 
-from collections.abc import Callable
+import functools
+import hashlib
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+
+from ccsgd_jax._compat import all_constants, embedding_constants, small_program_options
+from ccsgd_jax._numerics import is_key
+
+# A call of `train` or `fit` uses 5 to 10 programs, and each holds a few megabytes.
+_KEPT_PROGRAMS = 32
 
 
-def describe(traced: core.ClosedJaxpr, write: Callable[[bytes], None]) -> None:
-    """The program's text, and the constants that the text leaves out."""
-    write(str(traced).encode())
-    pending: list[Any] = [traced]
-    while pending:
-        program = pending.pop()
-        jaxpr = getattr(program, "jaxpr", program)
-        constants = list(getattr(program, "consts", ()))
-        for equation in jaxpr.eqns:
-            constants += [v.val for v in equation.invars if isinstance(v, core.Literal)]
-            parts = jax.tree.leaves(list(equation.params.values()))
-            pending += [part for part in parts if isinstance(part, core.ClosedJaxpr | core.Jaxpr)]
-        for constant in constants:
-            if jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key):
-                constant = jax.random.key_data(constant)
-            write(np.asarray(constant).tobytes())
+def fingerprint(traced: Any) -> bytes:
+    """A digest of a traced function's text, and of the constants that the text leaves out."""
+    digest = hashlib.blake2b(str(traced).encode())
+    for constant in all_constants(traced):
+        numbers = jax.random.key_data(constant) if is_key(constant) else constant
+        digest.update(np.asarray(numbers).tobytes())
+    return digest.digest()
+
+
+def compiled(function: Callable[..., Any], *static: Hashable, small: bool = False) -> Any:
+    """`function(*static, ...)` under jit. `small` suits programs that reduce many small arrays."""
+    jitted = _jitted(function, static, small)
+
+    def run(*arguments: Any) -> Any:
+        with embedding_constants():
+            return jitted(*static, *arguments)
+
+    return run
+
+
+def traced(function: Callable[..., Any], *static: Hashable) -> Any:
+    """Like `compiled`, but it only traces the function, and returns a `jax.stages.Traced`."""
+    return functools.partial(_jitted(function, static, False).trace, *static)
+
+
+@functools.lru_cache(maxsize=_KEPT_PROGRAMS)
+def _jitted(function: Callable[..., Any], static: tuple[Hashable, ...], small: bool) -> Any:
+    # JAX keeps what it compiled for as long as the function lives, so each entry gets its own.
+    options = small_program_options() if small else None
+    own = functools.partial(function)
+    return jax.jit(own, static_argnums=range(len(static)), compiler_options=options)

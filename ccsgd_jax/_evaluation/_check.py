@@ -1,19 +1,21 @@
 """An examination of one loss on one batch."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 
 from ccsgd_jax._continuation import GrowthControl, Kind, NotAnalyticError, locate
-from ccsgd_jax._correction import NoisyLoss, check_options, default_rule, estimate
-from ccsgd_jax._data import Skeleton, count_rows, mark_rows
-from ccsgd_jax._numerics import as_arrays, as_key, as_parameters, is_float
-from ccsgd_jax.noise import as_laws, laws_by_leaf, matched
+from ccsgd_jax._correction import NoisyLoss, check_options, default_rule
+from ccsgd_jax._data import BoundLoss, Constants, Dataset, bind_loss, find_additivity, in_precision
+from ccsgd_jax._evaluation._gradient_variance import GradientSpread, gradient_spread
+from ccsgd_jax._numerics import as_key
 from ccsgd_jax.rules import Rule
 
 _DRAWS, _LARGEST_SAMPLE = 64, 512
@@ -109,82 +111,45 @@ def check(
         recommended rule:     Exact()
     """
     check_options(rule, growth)
-    params = as_parameters(params)
-    laws = as_laws(matched(omega, inputs))
-    inputs, args = as_arrays(inputs), as_arrays(tuple(args))
+    data = Dataset.read(inputs, args, omega, concrete=True)
     loss_class = "not analytic"
-    try:
-        problem = NoisyLoss(loss_fn, laws, params, inputs, args)
-        loss_class = _CLASSES.get(problem.kind, f"polynomial of degree {problem.degree:g}")
-        exact, culprit = problem.kind <= Kind.EXPONENTIAL, problem.dependence.culprit
-        recommended = default_rule(problem)
-        options = rule or recommended, growth or (None if exact else GrowthControl.open())
-        data = laws_by_leaf(laws, inputs), inputs, args
-        figures = _measure(problem, loss_fn, params, data, options, as_key(key))
-        reason = f"applies {locate(culprit)}" if culprit else ""
-        report = Report(loss_class, exact, reason, options[0], recommended, *figures)
-    except NotAnalyticError as error:
-        report = Report(loss_class, exact=False, reason=str(error))
+    with in_precision(data.float64):
+        loss, weights, constants = bind_loss(loss_fn, params, data, data.size)
+        try:
+            whole = loss.noisy(weights, data.by_row, constants)
+            loss_class = _CLASSES.get(whole.kind, f"polynomial of degree {whole.degree:g}")
+            exact, culprit = whole.kind <= Kind.EXPONENTIAL, whole.dependence.culprit
+            recommended = default_rule(whole)
+            options = rule or recommended, growth or (None if exact else GrowthControl.open())
+            size = _rows_together(whole, loss, weights, data, constants)
+            count = min(data.size // size, max(_LARGEST_SAMPLE // size, _GROUPS))
+            groups = data.take(np.arange(count * size).reshape(count, size))
+            measure = jax.jit(functools.partial(gradient_spread, loss, options, _DRAWS))
+            figures = _figures(measure(weights, groups, constants, as_key(key)), size)
+            reason = f"applies {locate(culprit)}" if culprit else ""
+            report = Report(loss_class, exact, reason, options[0], recommended, *figures)
+        except NotAnalyticError as error:
+            report = Report(loss_class, exact=False, reason=str(error))
     print(report)
     return report
 
 
-def _measure(
-    whole: NoisyLoss,
-    loss_fn: Callable[..., Any],
-    params: Any,
-    data: tuple[Any, Any, Any],
-    options: tuple[Rule, GrowthControl | None],
-    key: jax.Array,
-) -> tuple[float, float, float]:
-    """The observation variance, the simulation variance and the tail index."""
-    laws, inputs, args = data
-    rows = count_rows(inputs)
-    pairs = zip(laws, jax.tree.leaves(inputs), strict=True)
-    laws = [law and law.for_data(leaf) for law, leaf in pairs]
-    skeleton, by_row, shared = Skeleton.split((laws, inputs, args), mark_rows(laws, inputs, args))
-    marks = [is_float(leaf) for leaf in jax.tree.leaves(params)]
-    model, trainable, fixed = Skeleton.split(params, marks)
+def _rows_together(
+    whole: NoisyLoss, loss: BoundLoss, weights: optax.Params, data: Dataset, constants: Constants
+) -> int:
+    if whole.sources and not whole.rows_separate:
+        return min(data.size, max(data.size // _GROUPS, 2))
+    with contextlib.suppress(TypeError, ValueError):
+        if (found := find_additivity(loss, weights, [data.by_row], constants)) and found.holds:
+            return 1
+    return data.size  # The loss holds per-row arrays of its own, which cannot be taken apart.
 
-    dtype = jnp.result_type(jnp.float32, *trainable)
 
-    def problem_of(trainable: list[Any], group: list[Any]) -> NoisyLoss:
-        laws, inputs, args = skeleton.merge(group, shared)
-        laws = jax.tree.unflatten(jax.tree.structure(inputs), laws)
-        return NoisyLoss(loss_fn, laws, model.merge(trainable, fixed), inputs, args)
-
-    def groups_of(size: int) -> list[jax.Array]:
-        return [jnp.reshape(x[: rows - rows % size], (-1, size, *x.shape[1:])) for x in by_row]
-
-    size = 1 if whole.rows_separate else min(rows, max(rows // _GROUPS, 2))
-    if whole.rows_separate:
-        parts = jax.jit(jax.vmap(lambda row: problem_of(trainable, row).plain_loss()))(groups_of(1))
-        # Otherwise the loss holds per-row arrays of its own, which cannot be taken apart.
-        totals = np.array([parts.mean(), parts.sum()], float)
-        if not np.isclose(totals, float(whole.plain_loss()), rtol=1e-2).any():
-            size = rows
-
-    def gradient(group: list[Any], key: jax.Array) -> jax.Array:
-        found = jax.grad(lambda theta: estimate(problem_of(theta, group), *options, key).loss)
-        return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in found(trainable)])
-
-    def add_group(sums: Any, group_and_key: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
-        group, key = group_and_key
-        draws = jax.vmap(gradient, (None, 0))(group, jax.random.split(key, _DRAWS))
-        count, mean, squares = sums
-        step = draws.mean(0) - mean
-        sums = count + 1, mean + step / (count + 1), squares + step @ step * count / (count + 1)
-        return sums, (draws.var(0, ddof=1).sum(), jnp.linalg.norm(draws, axis=1))
-
-    groups = [x[: max(_LARGEST_SAMPLE // size, _GROUPS)] for x in groups_of(size)]
-    zero, count = jnp.zeros((), dtype), len(groups[0])
-    start = zero, jnp.zeros(sum(leaf.size for leaf in trainable), dtype), zero
-    (*_, squares), (variances, sizes) = jax.lax.scan(
-        add_group, start, (groups, jax.random.split(key, count))
-    )
-    simulation = float(variances.mean())
-    between = max(float(squares) / (count - 1) - simulation / _DRAWS, 0) if count > 1 else math.nan
-    return size * between, size * simulation, _hill(np.asarray(sizes, float))
+def _figures(spread: GradientSpread, size: int) -> tuple[float, float, float]:
+    """One row's observation variance and simulation variance, and the tail index."""
+    simulation = float(spread.within.mean()) * _DRAWS / (_DRAWS - 1)
+    observation = float(np.maximum(spread.between.mean() - simulation / _DRAWS, 0))
+    return size * observation, size * simulation, _hill(np.asarray(spread.norms, float))
 
 
 def _hill(sizes: np.ndarray) -> float:

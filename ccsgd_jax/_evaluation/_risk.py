@@ -1,18 +1,34 @@
 """The clean risk, estimated from noisy rows."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from ccsgd_jax._continuation import GrowthControl, Kind, needs_growth_control
 from ccsgd_jax._correction import check_options, estimate
-from ccsgd_jax._data import Arrays, BoundLoss, Constants, Dataset, make_task, read_table, replicate
+from ccsgd_jax._data import (
+    Additivity,
+    Arrays,
+    BoundLoss,
+    Constants,
+    Dataset,
+    bind_loss,
+    compiled,
+    find_additivity,
+    grows_with_copies,
+    in_precision,
+    place,
+    replicate,
+)
 from ccsgd_jax._numerics import as_key, require_count
 from ccsgd_jax.rules import Rule
 
@@ -61,29 +77,28 @@ class RiskEstimator:
     draws: int = 1
 
     def __call__(
-        self, task: BoundLoss, weights: Any, batch: Arrays, constants: Constants, key: jax.Array
+        self, loss: BoundLoss, weights: Any, batch: Arrays, constants: Constants, key: jax.Array
     ) -> jax.Array:
-        loss = functools.partial(task.plain_loss, weights, batch, constants)
+        plain = functools.partial(loss.plain, weights, batch, constants)
 
         def unbiased(key: jax.Array) -> jax.Array:
-            problem = task.problem(weights, batch, constants)
-            return estimate(problem, self.rule, self.growth, key).loss.astype(float)
+            noisy = loss.noisy(weights, batch, constants)
+            return estimate(noisy, self.rule, self.growth, key).loss.astype(float)
 
         def extrapolated(key: jax.Array) -> jax.Array:
-            partners, steps = task.partners(batch, constants, key), np.sqrt(_LEVELS)
-            along = jax.vmap(lambda t: loss([t.astype(v.dtype) * v for v in partners]))
+            partners, steps = loss.partners(batch, constants, key), np.sqrt(_LEVELS)
+            along = jax.vmap(lambda t: plain([t.astype(v.dtype) * v for v in partners]))
             values = along(np.concatenate([[0], steps, -steps]))
             return values[0] + jnp.sum((values[1:] - values[0]) * np.tile(_WEIGHTS / 2, 2))
 
         one, keys = unbiased if self.exact else extrapolated, jax.random.split(key, self.draws)
-        return jax.lax.map(one, keys, batch_size=self.draws if task.convolves else None).mean()
+        return jax.lax.map(one, keys, batch_size=self.draws if loss.convolves else None).mean()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _terms(
-    task: BoundLoss,
+    loss: BoundLoss,
     estimator: RiskEstimator | None,
-    weights: Any,
+    weights: optax.Params,
     groups: Arrays,
     constants: Constants,
     key: Any,
@@ -93,74 +108,49 @@ def _terms(
 
     def term(batch: Arrays, key: jax.Array) -> jax.Array:
         if estimator:
-            return estimator(task, weights, batch, constants, key)
-        return task.plain_loss(weights, batch, constants)
+            return estimator(loss, weights, batch, constants, key)
+        return loss.plain(weights, batch, constants)
 
-    return replicate(jax.vmap(term)(groups, keys), task.mesh)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _is_mean_or_sum(
-    task: BoundLoss, weights: Any, batch: Arrays, constants: Constants
-) -> jax.Array:
-    """Whether the batch's loss is the mean or the sum of the losses of its rows alone."""
-    alone = jax.vmap(lambda row: task.plain_loss(weights, [x[None] for x in row], constants))(batch)
-    together = task.plain_loss(weights, batch, constants)
-    gap = jnp.minimum(abs(together - alone.mean()), abs(together / len(alone) - alone.mean()))
-    narrow = any(x.dtype.itemsize == 2 for x in jax.tree.leaves((weights, batch)))
-    return replicate(gap <= (3e-2 if narrow else 1e-3) * abs(alone).mean(), task.mesh)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _adds_rows(task: BoundLoss, weights: Any, batch: Arrays, constants: Constants) -> jax.Array:
-    """Whether each further copy of the batch adds the same amount to the loss."""
-    once, twice, thrice = (
-        task.plain_loss(weights, [jnp.concatenate([x] * copies) for x in batch], constants)
-        for copies in (1, 2, 3)
-    )
-    narrow = any(x.dtype.itemsize == 2 for x in jax.tree.leaves((weights, batch)))
-    added, rounding = abs(twice - once), (3e-2 if narrow else 1e-5) * abs(once)
-    return replicate((added > rounding) & (abs(thrice - 2 * twice + once) < added / 10), task.mesh)
-
-
-class Group(NamedTuple):
-    """How many rows are scored together, and whether their loss is a sum."""
-
-    size: int
-    summed: bool = False
-
-
-def find_group(task: BoundLoss, weights: Any, batch: Arrays, constants: Constants) -> Group:
-    """One row if rows can be scored alone, and otherwise as many as `batch` has."""
-    arguments, size = (task, weights, task.place(batch), constants), len(batch[0])
-    try:
-        return (
-            Group(1) if _is_mean_or_sum(*arguments) else Group(size, bool(_adds_rows(*arguments)))
-        )
-    except (TypeError, ValueError):  # The loss is written for one size of batch.
-        return Group(size)
+    return replicate(jax.vmap(term)(groups, keys), loss.mesh)
 
 
 class Scorer:
-    """Scores models on the same rows and the same draws, so that differences are paired."""
+    """Scores models on the same rows and the same draws, so that differences are paired.
+
+    Attributes:
+        size: how many rows are scored together: one, or as many as `batch` has if they interact.
+    """
 
     def __init__(
-        self, task: BoundLoss, constants: Constants, table: Dataset, group: Group, key: jax.Array
+        self,
+        loss: BoundLoss,
+        weights: optax.Params,
+        batch: Arrays,
+        constants: Constants,
+        data: Dataset,
+        key: chex.PRNGKey,
     ) -> None:
-        self.task, self.constants, self.key = task, constants, key
-        size, self.divisor = group.size, group.size if group.summed else 1
-        self.count = math.ceil(table.size / size)
-        devices = task.mesh.size if task.mesh else 1
-        width = devices * math.ceil(min(self.count, _CHUNK_ROWS / size) / devices)
-        rows = np.arange(math.ceil(self.count / width) * width * size) % table.size
-        self.chunks = [task.place(table.take(part), 0) for part in rows.reshape(-1, width, size)]
+        self.loss, self.constants, self.key = loss, constants, key
+        self.size, summed, batch = len(batch[0]), False, place(batch, loss.mesh)
+        with contextlib.suppress(TypeError, ValueError):  # The loss may take one size of batch.
+            found = find_additivity(loss, weights, [batch], constants) or Additivity(holds=False)
+            if found.holds and not found.penalised:
+                self.size = 1
+            else:
+                summed = found.summed or grows_with_copies(loss, weights, batch, constants)
+        self.divisor, self.count = self.size if summed else 1, math.ceil(data.size / self.size)
+        devices = loss.mesh.size if loss.mesh else 1
+        # Powers of two, so that data sets of any lengths share a few programs.
+        groups = min(2 ** (self.count - 1).bit_length(), _CHUNK_ROWS / self.size)
+        width = devices * math.ceil(groups / devices)
+        rows = np.arange(math.ceil(self.count / width) * width * self.size) % data.size
+        parts = rows.reshape(-1, width, self.size)
+        self.chunks = [place(data.take(part), loss.mesh, 0) for part in parts]
 
-    def terms(self, estimator: RiskEstimator | None, weights: Any) -> np.ndarray:
+    def terms(self, estimator: RiskEstimator | None, weights: optax.Params) -> np.ndarray:
         """One independent estimate of the risk for each group of rows; for None, the plain loss."""
-        parts = [
-            _terms(self.task, estimator, weights, chunk, self.constants, self.key, number)
-            for number, chunk in enumerate(self.chunks)
-        ]
+        score = compiled(_terms, self.loss, estimator)
+        parts = [score(weights, x, self.constants, self.key, i) for i, x in enumerate(self.chunks)]
         return np.concatenate(parts, dtype=float)[: self.count] / self.divisor
 
 
@@ -215,25 +205,23 @@ def clean_risk(
     """
     check_options(rule, growth)
     require_count(draws=draws, batch_size=batch_size)
-    table = read_table(inputs, args, omega)
-    batch = table.take(np.arange(min(int(batch_size), table.size)))
-    task, weights, constants = make_task(loss_fn, params, table, batch, None)
-    kind, unbiased = Kind.POLYNOMIAL, True
-    if task.is_noisy:
-        problem = task.problem(weights, batch, constants)
-        if (kind := problem.kind) > Kind.EXPONENTIAL and growth is None:
-            raise needs_growth_control(problem.dependence)
-        unbiased = not (rule and problem.sources) or rule.nodes(problem.space, as_key(0)).unbiased
-    complex_plane = kind == Kind.POLYNOMIAL or growth is None or growth.is_open
-    opened = growth if growth and growth.is_open else None
-    estimator = RiskEstimator(complex_plane, rule, opened, int(draws))
-    group = find_group(task, weights, batch, constants)
-    terms = Scorer(task, constants, table, group, as_key(key)).terms(
-        estimator if task.is_noisy else None, weights
-    )
+    data = Dataset.read(inputs, args, omega)
+    batch = data.take(np.arange(min(int(batch_size), data.size)))
+    with in_precision(data.float64):
+        loss, weights, constants = bind_loss(loss_fn, params, data, len(batch[0]))
+        weights, constants = place((weights, constants), None)
+        noisy = loss.noisy(weights, batch, constants)
+        if (kind := noisy.kind) > Kind.EXPONENTIAL and growth is None:
+            raise needs_growth_control(noisy.dependence)
+        unbiased = not (rule and noisy.sources) or rule.nodes(noisy.space, as_key(0)).unbiased
+        complex_plane = kind == Kind.POLYNOMIAL or growth is None or growth.is_open
+        opened = growth if growth and growth.is_open else None
+        estimator = RiskEstimator(complex_plane, rule, opened, int(draws))
+        scorer = Scorer(loss, weights, batch, constants, data, as_key(key))
+        terms = scorer.terms(estimator if noisy.sources else None, weights)
     if not np.isfinite(terms).all():
         raise ValueError(
-            f"The loss is not finite at row {np.argmin(np.isfinite(terms)) * group.size}"
-            f"{' or in its batch' * (group.size > 1)}. Check the data and the parameters for NaN."
+            f"The loss is not finite at row {np.argmin(np.isfinite(terms)) * scorer.size}"
+            f"{' or in its batch' * (scorer.size > 1)}. Check the data and the parameters for NaN."
         )
     return Risk.of(terms, complex_plane and unbiased and kind <= Kind.EXPONENTIAL)

@@ -1,6 +1,7 @@
 """`fit`: corrected estimates with standard errors, for any loss."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,25 +9,40 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from ccsgd_jax._data import (
+    Additivity,
+    BoundLoss,
+    Constants,
+    Dataset,
+    arranged,
+    chunk_size,
+    chunks,
+    cluster_codes,
+    cluster_labels,
+    find_additivity,
+    mesh_of_rows,
+    on_mesh,
+)
 from ccsgd_jax._inference._prediction import TreeModel
 from ccsgd_jax._inference._result import FitResult
 from ccsgd_jax._inference._solver import (
     Box,
     FitError,
-    Reduction,
-    Rows,
+    FlatParams,
+    bind_flat,
     candidate_rules,
-    cluster_codes,
     estimator_name,
-    find_reduction,
-    flatten,
-    gather_rows,
-    in_float64,
     lone_readings,
     minimise,
     sandwich,
     solve_checked,
-    trace,
+)
+from ccsgd_jax._numerics import is_list_of_numbers
+
+_REMEDY = (
+    "Write it as a mean or a sum of one term for each row, plus any penalty, or return those terms "
+    "(for a weighted mean, weight × term). Pass every array that has one entry for each row in "
+    "`inputs` or `args`, and do not close over it."
 )
 
 
@@ -76,25 +92,22 @@ def fit(
         0.6 0.8
     """
     # A list of numbers is one array, but a list of arrays is several arguments.
-    args = in_float64(args)
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
+    args = args if isinstance(args, tuple | list) and not is_list_of_numbers(args) else (args,)
+    data, mesh = Dataset.read(inputs, args, omega, float64=True), mesh_of_rows(mesh)
+    flat = FlatParams.of(arranged(params, data))
+    codes = None if cluster is None else cluster_codes(cluster_labels(cluster, data.labels))
     with jax.enable_x64(True):
-        start, layout, names = flatten(params)
-        rows = gather_rows(inputs, args, omega, mesh)
-        codes = cluster_codes(cluster, rows.count)
-        objective = trace(loss_fn, layout, start, rows)
-        survey = functools.partial(find_reduction, objective, rows)
+        loss, start = bind_flat(loss_fn, flat, data, mesh), flat.start
+        survey = functools.partial(_additivity, loss, data)
         # A penalty may vanish at the starting values, so look just beside them first.
         beside = start + 1e-3 * np.cos(np.arange(len(start)))
-        assumed = survey(beside, chunks=1) or survey(start, chunks=1) or Reduction()
+        assumed = survey(beside, 1) or survey(start, 1) or Additivity()
         while True:
-            candidates = candidate_rules(objective, rows, start, assumed)
+            candidates = candidate_rules(loss, data, start, assumed)
             try:
-                naive = minimise(candidates[0].equations, start, Box(), names)
+                naive = minimise(candidates[0].equations, start, Box(), flat.names)
             except FitError:
-                _refuse_missing(rows)
+                _refuse_missing(data)
                 raise
             found = survey(naive.theta) or assumed
             if assumed.penalised or not found.penalised:
@@ -102,17 +115,33 @@ def fit(
             assumed = found
         root = solve_checked(candidates, naive, Box())
         uncertainty = sandwich(root, codes, nuisance=lone_readings(root))
-    model = TreeModel(names, layout)
+    model = TreeModel(flat.names, flat, columns=data.columns)
     return FitResult(root, uncertainty, model, naive.theta, estimator_name(root, "the loss"))
 
 
-def _refuse_missing(rows: Rows) -> None:
-    laws = rows.tree[0]
-    if any(law and law.reads_replicates for law in laws):
-        return
-    for leaf in rows.by_row:
-        if isinstance(leaf, np.ndarray) and not np.isfinite(leaf).all():
-            raise ValueError(
-                f"Row {np.argwhere(~np.isfinite(leaf))[0, 0]} of the data is missing or infinite. "
-                "Drop such rows before the fit."
-            ) from None
+def _additivity(
+    loss: BoundLoss, data: Dataset, theta: np.ndarray, count: int | None = None
+) -> Additivity | None:
+    """The sandwich and the chunks both rely on it. `count` limits the chunks that are tested."""
+    parts = itertools.islice(chunks(data, chunk_size(len(theta) + data.width), loss.mesh), count)
+    try:
+        with on_mesh(loss.mesh):
+            found = find_additivity(
+                loss, theta, (x for _, x in parts), Constants(None, data.shared)
+            )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The loss fails on a subset of the rows ({error}). {_REMEDY}") from error
+    if found and not found.holds:
+        raise ValueError(
+            "The rows of this loss interact: its value on a batch is neither the mean nor the sum "
+            f"of its values on single rows. {_REMEDY}"
+        )
+    return found
+
+
+def _refuse_missing(data: Dataset) -> None:
+    replicated = any(law and law.reads_replicates for law in data.whole.laws)
+    if not replicated and len(rows := data.incomplete_rows()):
+        raise ValueError(
+            f"Row {rows[0]} of the data is missing or infinite. Drop such rows before the fit."
+        ) from None

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax._inference._solver import Layout, in_float64
+from ccsgd_jax._correction import read_arrays
+from ccsgd_jax._inference._solver import FlatParams
+from ccsgd_jax._numerics import in_columns, in_float64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,11 +17,12 @@ class TreeModel:
     """`function(params, inputs)` is the fitted mean, where the interface knows it."""
 
     names: list[str]
-    layout: Layout
+    params: FlatParams
     function: Callable[..., Any] | None = None
+    columns: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
 
     def structured(self, values: np.ndarray, columns: Sequence[str] = ()) -> Any:
-        return self.layout.unflatten(values)
+        return self.params.unflatten(values)
 
     def labelled(self, covariance: np.ndarray) -> np.ndarray:
         return covariance
@@ -37,10 +40,10 @@ class TreeModel:
                 "`fit` knows only the loss. Pass the function that predicts, as in "
                 "result.predict(inputs, model=lambda params, inputs: ...)."
             )
-        inputs = in_float64(inputs)
+        inputs = read_arrays(in_columns(inputs, self.columns, "The table"), ())[0]
 
         def mean(theta: jax.Array) -> jax.Array:
-            return function(self.layout.unflatten(theta), jax.tree.map(_on_device, inputs))
+            return function(self.params.unflatten(theta), jax.tree.map(_on_device, inputs))
 
         with jax.enable_x64(True):
             values = np.array(mean(jax.numpy.asarray(theta)))
@@ -55,4 +58,4 @@ def with_limits(values: np.ndarray, margin: np.ndarray) -> np.ndarray:
 
 
 def _on_device(leaf: Any) -> Any:
-    return jax.numpy.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+    return jax.numpy.asarray(in_float64(leaf)) if isinstance(leaf, np.ndarray) else leaf

@@ -3,16 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from ccsgd_jax._inference._plots import Points, plot_curve, plot_path
 from ccsgd_jax._inference._solver import Path, Root, Uncertainty, follow
 from ccsgd_jax._inference._summary import summarise
 from ccsgd_jax._numerics import require_probability
-
-if TYPE_CHECKING:
-    from ccsgd_jax._inference._plots import Points
 
 
 class Model(Protocol):
@@ -61,7 +59,7 @@ class FitResult:
     dropped: int = 0
     scatter: float | None = None
     _notes: tuple[str, ...] = ()
-    _points: "Points | None" = None
+    _points: Points | None = None
 
     @property
     def params(self) -> Any:
@@ -80,8 +78,11 @@ class FitResult:
 
     @property
     def covariance(self) -> Any:
-        """The sandwich covariance of the flattened estimates, in the order of `names`."""
-        return self._model.labelled(self._uncertainty.factor @ self._uncertainty.factor.T)
+        """The sandwich covariance of the flattened estimates, in the order of `names`.
+
+        The row and the column of a parameter that is held by its bound are NaN.
+        """
+        return self._model.labelled(self._factor @ self._factor.T)
 
     @property
     def names(self) -> list[str]:
@@ -132,14 +133,10 @@ class FitResult:
 
     def plot_path(self, names: Sequence[str] | None = None, level: float = 0.95) -> Any:
         """A Matplotlib figure of the estimates, or those in `names`, against the noise scale."""
-        from ccsgd_jax._inference._plots import plot_path
-
         return plot_path(self.path, self.names, self._intervals(level), names)
 
     def plot(self, ax: Any = None, level: float = 0.95) -> Any:
         """Draw a one-input `curve_fit`: data, error bars, curve and band. Returns the axes."""
-        from ccsgd_jax._inference._plots import plot_curve
-
         naive: Callable[..., Any] = functools.partial(
             self._model.predict, self._naive, margins=None
         )
@@ -154,9 +151,13 @@ class FitResult:
         return self.summary()
 
     @property
+    def _factor(self) -> np.ndarray:
+        held = self._root.box.touches(self._root.theta)
+        return np.where(held[:, None], np.nan, self._uncertainty.factor)
+
+    @property
     def _std_errors(self) -> np.ndarray:
-        errors = np.linalg.norm(self._uncertainty.factor, axis=1)
-        return np.where(self._root.box.touches(self._root.theta), np.nan, errors)
+        return np.linalg.norm(self._factor, axis=1)
 
     def _intervals(self, level: float) -> np.ndarray:
         margins = self._quantile(level) * self._std_errors

@@ -9,15 +9,28 @@ from ccsgd_jax._numerics._arguments import (
     require_tuple,
 )
 from ccsgd_jax._numerics._arrays import (
-    as_arrays,
+    as_array,
+    as_floats,
     as_parameters,
+    in_float64,
     is_array,
     is_float,
+    is_key,
     is_list_of_numbers,
     is_opaque,
 )
-from ccsgd_jax._numerics._guards import when_positive
+from ccsgd_jax._numerics._guards import guard
 from ccsgd_jax._numerics._keys import as_key, from_words
+from ccsgd_jax._numerics._labels import (
+    Axes,
+    Labels,
+    aligned,
+    axes_of,
+    column_names,
+    column_order,
+    in_columns,
+    labels_of,
+)
 from ccsgd_jax._numerics._plotting import pyplot
-from ccsgd_jax._numerics._trees import find_state, links_after
+from ccsgd_jax._numerics._trees import combine, find_state, is_none, links_after, partition
 from ccsgd_jax._numerics._trigonometry import sincos, tan_ratio

@@ -1,5 +1,11 @@
-"""Errors and warnings that depend on values, inside compiled code."""
+"""Errors and warnings that depend on values, inside compiled code.
 
+JAX does not define what an exception in a callback does. So a guard rests on arithmetic: it turns
+its result into NaN, and the callback only says why.
+"""
+
+import logging
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -19,21 +25,50 @@ def _largest_of_batch(size: int, batched: list[bool], value: jax.Array) -> tuple
     return _largest(value), False
 
 
-def when_positive(value: jax.Array, action: Callable[[float], None]) -> jax.Array:
-    """Calls `action(value)` on the host if `value` > 0.
+def guard(
+    reading: jax.Array,
+    report: Callable[[float], None],
+    may_raise: Callable[[], jax.Array],
+    fatal_from: float = 0.0,
+) -> jax.Array:
+    """A factor for the guarded result: 1, or NaN if `reading` is positive and at `fatal_from`.
 
-    Returns a zero, which must be added to a result to keep the call from being optimised away.
+    Args:
+        reading: a scalar, which is 0 while all is well.
+        report: called on the host with a positive reading. It raises or warns.
+        may_raise: whether an exception can leave the compiled program. If not, it is shown as a
+            warning, since the other devices would wait for the one that raised.
+        fatal_from: the least reading at which the result would be wrong.
     """
-    value = _largest(lax.stop_gradient(value).astype(jnp.float32))
-    zero = jnp.zeros_like(value)
+    reading = lax.stop_gradient(reading).astype(jnp.float32)
+    factor = jnp.where((reading > 0) & (reading >= fatal_from), jnp.nan, jnp.ones_like(reading))
+    worst = _largest(jnp.where(reading > 0, reading, 0))
+    if not isinstance(worst, jax.core.Tracer):
+        if worst > 0:
+            report(float(worst))
+        return factor
 
-    def on_host(value: np.ndarray) -> np.ndarray:
-        action(float(value))
+    def on_host(worst: np.ndarray, may_raise: np.ndarray) -> np.ndarray:
+        try:
+            report(float(worst))
+        except Exception as error:
+            if may_raise:
+                raise
+            _announce(error)
         return np.zeros((), np.float32)
 
-    if not isinstance(value, jax.core.Tracer):
-        return zero + on_host(np.asarray(value)) if value > 0 else zero
-    scalar = jax.ShapeDtypeStruct((), jnp.float32)
-    return lax.cond(
-        value > 0, lambda: zero + jax.pure_callback(on_host, scalar, value), lambda: zero
+    zero, scalar = jnp.zeros_like(worst), jax.ShapeDtypeStruct((), jnp.float32)
+    # The callback's zero is added so that the call is not optimised away.
+    return factor + lax.cond(
+        worst > 0,
+        lambda: zero + jax.pure_callback(on_host, scalar, worst, may_raise()),
+        lambda: zero,
     )
+
+
+def _announce(error: Exception) -> None:
+    message = str(error) if isinstance(error, Warning) else f"{error} This step's result is NaN."
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    except RuntimeWarning:  # The program has turned warnings into errors.
+        logging.getLogger("ccsgd_jax").error(message)

@@ -17,6 +17,8 @@ import numpy as np
 from jax import lax
 from jax.extend.random import define_prng_impl
 
+from ccsgd_jax._numerics._arrays import is_key
+
 # The shifts and odd multipliers of Chris Wellons's triple32 integer hash (hash-prospector).
 _ROUNDS = ((17, 0xED5AD4BB), (11, 0xAC4C1B51), (15, 0x31848BAB))
 _LAST_SHIFT = 14
@@ -72,7 +74,7 @@ def from_words(words: jax.Array) -> jax.Array:
 
 def as_key(key: Any) -> jax.Array:
     """A key for V from a seed, a typed key of any generator, or raw key data."""
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if is_key(key):
         words = jax.random.key_data(key)
     elif isinstance(key, numbers.Integral):
         words = jnp.array(divmod(int(key) % 2**64, 2**32), jnp.uint32)

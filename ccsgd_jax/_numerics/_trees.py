@@ -1,12 +1,39 @@
-"""Finding one transformation's part in the state of a whole optimiser."""
+"""Taking pytrees apart, and finding a transformation's part in an optimiser's state."""
 
 from collections import OrderedDict
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import chex
 import jax
 import optax
 
 State = TypeVar("State")
+
+
+def partition(
+    tree: chex.ArrayTree, keep: Callable[[Any], bool] | Sequence[bool]
+) -> tuple[chex.ArrayTree, chex.ArrayTree]:
+    """The leaves that `keep` accepts or marks, and the others. Each has None for the other's."""
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = list(zip(leaves, map(keep, leaves) if callable(keep) else keep, strict=True))
+    return (
+        jax.tree.unflatten(structure, [leaf if kept else None for leaf, kept in pairs]),
+        jax.tree.unflatten(structure, [None if kept else leaf for leaf, kept in pairs]),
+    )
+
+
+def is_none(node: Any) -> bool:
+    return node is None
+
+
+def combine(*trees: chex.ArrayTree) -> Any:
+    """The inverse of `partition`: at each place, the first leaf that is not None."""
+    return jax.tree.map(
+        lambda *leaves: next((leaf for leaf in leaves if leaf is not None), None),
+        *trees,
+        is_leaf=is_none,
+    )
 
 
 def find_state(

@@ -13,16 +13,25 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
 from ccsgd_jax._correction import check_options
-from ccsgd_jax._data import BoundLoss, Constants, make_task, mesh_of_rows, read_table
-from ccsgd_jax._numerics import as_key, require_count, require_probability
-from ccsgd_jax._train._columns import columns_of, in_columns
+from ccsgd_jax._data import (
+    BoundLoss,
+    Constants,
+    Dataset,
+    bind_loss,
+    compiled,
+    in_precision,
+    mesh_of_rows,
+    on_host,
+    on_mesh,
+    place,
+)
+from ccsgd_jax._numerics import as_key, column_names, in_columns, require_count, require_probability
 from ccsgd_jax._train._feeds import Feed, Finite, Stream
 from ccsgd_jax._train._result import TrainResult
 from ccsgd_jax._train._runs import Trainer
 from ccsgd_jax._train._search import Search
 from ccsgd_jax._train._selection import ENOUGH_TERMS
 from ccsgd_jax._train._steps import Stepper
-from ccsgd_jax._transform import CorrectionState
 from ccsgd_jax.rules import Rule
 
 _BATCH_SIZE = 64
@@ -94,7 +103,8 @@ def train(
     require_count(epochs=epochs, batch_size=1 if batch_size is None else batch_size)
     epochs, batch_size = int(epochs), batch_size and int(batch_size)
     random = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
-    devices = mesh.size if mesh else 1
+    rows_mesh = mesh_of_rows(mesh)
+    devices = rows_mesh.size if rows_mesh else 1
     if isinstance(validation, numbers.Real):
         require_probability(validation=float(validation))
     elif not isinstance(validation, tuple | list):
@@ -107,24 +117,26 @@ def train(
     else:
         size = batch_size or -(-_BATCH_SIZE // devices) * devices
         with _explaining_batches(inputs):
-            table = read_table(inputs, args, omega)
+            data = Dataset.read(inputs, args, omega)
         if isinstance(validation, tuple | list):
-            validation = in_columns(tuple(validation), columns_of((inputs, *args)), "validation")
-        feed = Finite(table, omega, validation, epochs, size, replace, random, devices)
+            validation = in_columns(tuple(validation), column_names((inputs, *args)), "validation")
+        feed = Finite(data, omega, validation, epochs, size, replace, random, devices)
     if feed.batch_size % devices:
         raise ValueError(
             f"Batches of {feed.batch_size} rows cannot be split over {devices} devices. Make "
             "batch_size a multiple of the mesh's size."
         )
-    progress, rows_mesh = progress and jax.process_index() == 0, mesh_of_rows(mesh)
-    with jax.set_mesh(rows_mesh) if mesh else contextlib.nullcontext():
-        with _explaining_batches(inputs):
-            task, start, constants = make_task(loss_fn, params, feed.sample, feed.batch, rows_mesh)
-        _check_optimizer(optimizer, start)
-        _check_missing(task, start, constants, feed)
-        trainer = Trainer(Stepper(task, optimizer, rule), start, constants, feed, random, progress)
-        search = Search(trainer, start, epochs)
-    result = _report(search, trainer, mesh)
+    progress = progress and jax.process_index() == 0
+    with in_precision(feed.sample.float64):
+        with on_mesh(rows_mesh):
+            with _explaining_batches(inputs):
+                loss, *arrays = bind_loss(loss_fn, params, feed.sample, feed.batch_size, rows_mesh)
+            start, constants = place(arrays, rows_mesh)
+            stepper = Stepper.of(loss, optimizer, rule, start)
+            _check_missing(loss, start, constants, feed)
+            trainer = Trainer(stepper, start, constants, feed, random, progress)
+            search = Search(trainer, start, epochs)
+        result = _report(search, trainer, mesh)
     if progress:
         tqdm.write(str(result))
     return result
@@ -175,9 +187,13 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
             stacklevel=3,
         )
 
+    wide = trainer.feed.sample.float64
+
     def as_params(weights: Any) -> Any:
         whole = mesh and NamedSharding(mesh, PartitionSpec())
-        return trainer.task.params(*jax.device_put((weights, trainer.constants), whole))
+        arrays = jax.device_put((weights, trainer.constants._replace(of_data=[])), whole)
+        # Outside this call JAX would round its own float64 arrays.
+        return trainer.loss.params(*jax.tree.map(on_host, arrays) if wide else arrays)
 
     growth, share = chosen.candidate
     return TrainResult(
@@ -193,33 +209,16 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
     )
 
 
-def _check_optimizer(optimizer: Any, start: Any) -> None:
-    if not jax.tree.leaves(start):
-        raise ValueError("params holds no floating-point array. Write 0.0 for 0, and so on.")
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(f"optimizer must be one such as optax.adam(3e-3); got {optimizer!r}.")
-
-    def corrects(node: Any) -> bool:
-        return isinstance(node, CorrectionState)
-
-    if any(map(corrects, jax.tree.leaves(jax.eval_shape(optimizer.init, start), corrects))):
-        raise ValueError(
-            "train applies the correction itself. Leave complex_correction out of the optimizer."
-        )
-
-
-def _check_missing(task: BoundLoss, start: Any, constants: Constants, feed: Feed) -> None:
+def _check_missing(loss: BoundLoss, start: Any, constants: Constants, feed: Feed) -> None:
     """NaN may mark a missing replicate or a masked label, so the loss is asked about it."""
-    missing = np.zeros(feed.sample.size, bool)
-    for leaf in feed.sample.by_row:
-        in_memory = isinstance(leaf, np.ndarray) and not isinstance(leaf.base, np.memmap)
-        if in_memory and leaf.dtype.kind == "f" and not np.isfinite(leaf.sum()):
-            missing |= ~np.isfinite(leaf.reshape(len(leaf), -1)).all(axis=1)
-    if len(rows := np.flatnonzero(missing)):
+    if len(rows := feed.sample.incomplete_rows()):
         # Half of the batch is other rows, since a mean over masked rows alone is undefined.
-        mixed = np.concatenate([rows[: (feed.batch_size + 1) // 2], np.flatnonzero(~missing)])
+        others = np.delete(np.arange(feed.sample.size), rows)
+        mixed = np.concatenate([rows[: (feed.batch_size + 1) // 2], others])
         batch = feed.sample.take(np.resize(mixed, feed.batch_size))
-        if not np.isfinite(jax.jit(task.plain_loss)(start, task.place(batch), constants)):
+        if not np.isfinite(
+            compiled(BoundLoss.plain, loss)(start, place(batch, loss.mesh), constants)
+        ):
             raise ValueError(
                 f"{len(rows)} rows hold NaN or infinity, the first being row {rows[0]}, and the "
                 "loss is not finite there. Leave those rows out."

@@ -1,6 +1,7 @@
 """Serves batches in blocks, so that the host works once for many steps."""
 
 import abc
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,10 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ccsgd_jax._data import Arrays, Dataset, count_rows, read_table
-from ccsgd_jax._numerics import as_arrays
-from ccsgd_jax._train._columns import columns_of, in_columns
-from ccsgd_jax.noise import matched
+from ccsgd_jax._correction import read_arrays, read_batch
+from ccsgd_jax._data import Arrays, Dataset, count_rows
+from ccsgd_jax._numerics import column_names, in_columns, is_float
 
 # A block holds at most this many numbers, and this many steps.
 _BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 128
@@ -54,16 +54,16 @@ class Feed(abc.ABC):
 
     @property
     def block_length(self) -> int:
-        numbers = self.batch_size * sum(math.prod(x.shape[1:]) for x in self.sample.by_row)
+        numbers = self.batch_size * self.sample.width
         return int(np.clip(_BLOCK_NUMBERS // numbers, 1, _BLOCK_STEPS))
 
     @abc.abstractmethod
     def blocks(self, random: np.random.Generator, length: int) -> Iterator[Block]:
         """One run's batches."""
 
-    def _block(self, table: Dataset, rows: np.ndarray, length: int, check: bool) -> Block:
+    def _block(self, data: Dataset, rows: np.ndarray, length: int, check: bool) -> Block:
         padded = np.resize(rows, (length, self.batch_size))
-        return Block(table.take(padded), math.ceil(len(rows) / self.batch_size), check)
+        return Block(data.take(padded), math.ceil(len(rows) / self.batch_size), check)
 
 
 def _checks(steps: int | None) -> Iterator[int]:
@@ -81,7 +81,7 @@ class Finite(Feed):
 
     def __init__(
         self,
-        table: Dataset,
+        data: Dataset,
         omega: Any,
         validation: Any,
         epochs: int,
@@ -90,14 +90,14 @@ class Finite(Feed):
         random: np.random.Generator,
         devices: int,
     ) -> None:
-        self.sample, self.replace = table, replace
+        self.sample, self.replace = data, replace
         if isinstance(validation, tuple | list):
             self.held_out, self.rows = (
-                _own_held_out(table, validation, omega),
-                np.arange(table.size),
+                _own_held_out(data, validation, omega),
+                np.arange(data.size),
             )
         else:
-            self.held_out, self.rows = _split(table, validation, random)
+            self.held_out, self.rows = _split(data, validation, random)
         self.batch_size = min(batch_size, math.ceil(len(self.rows) / devices) * devices)
         self.steps = math.ceil(epochs * len(self.rows) / self.batch_size)
 
@@ -144,7 +144,7 @@ class Stream(Feed):
                 "returns a new one, such as `lambda: iter(loader)`."
             )
         self.structure: Any = None
-        self.omega, self.columns = omega, columns_of(())
+        self.columns: dict[Any, list[Any]] = {}
         batches = self._read()
         if not (ahead := _read_ahead(batches, 1)):
             raise ValueError("The iterator has no rows. It may have been read already.")
@@ -153,7 +153,12 @@ class Stream(Feed):
         self.opened: Iterator[Arrays] | None = itertools.chain(ahead, batches)
         self.batch_size, rows = batch_size or len(ahead[0][0]), _joined(ahead)
         inputs, *own_args = jax.tree.unflatten(self.structure, rows)
-        self.sample = read_table(inputs, (*own_args, *args), self.omega)
+        # The joined rows have lost their labels, so omega and args are matched to the first batch.
+        laws, _, args = read_batch(omega, self.first_inputs, args)
+        omega = jax.tree.unflatten(jax.tree.structure(inputs), laws)
+        self.sample = Dataset.read(inputs, (*own_args, *args), omega)
+        names = column_names(self.first_inputs)
+        self.sample = dataclasses.replace(self.sample, columns=names)
         if len(self.sample.by_row) != len(rows):
             raise ValueError(
                 "With an iterator, omega and args cannot have an entry for each row. Yield such "
@@ -163,7 +168,7 @@ class Stream(Feed):
         self.marks = np.zeros(0, np.uint64)
         if isinstance(validation, tuple | list):
             validation = in_columns(tuple(validation), self.columns, "validation")
-            self.held_out = _own_held_out(self.sample, validation, self.omega)
+            self.held_out = _own_held_out(self.sample, validation, omega)
             return
         self.held_out, _ = _split(self.sample, validation, random)
         # Rows that recur, as in discrete data, must stay available for training.
@@ -174,9 +179,10 @@ class Stream(Feed):
         for batch in self.source() if callable(self.source) else self.source:
             batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
             if self.structure is None:
-                self.omega, self.columns = matched(self.omega, batch[0]), columns_of(batch)
-            batch = as_arrays(in_columns(batch, self.columns, "a batch"))
-            leaves, structure = jax.tree.flatten(batch)
+                self.first_inputs, self.columns = batch[0], column_names(batch)
+            inputs, *args = in_columns(batch, self.columns, "A batch")
+            inputs, args, _ = read_arrays(inputs, args)
+            leaves, structure = jax.tree.flatten((inputs, *args))
             self.structure = self.structure or structure
             if structure != self.structure:
                 raise ValueError(f"A batch is a {structure}, but the first was a {self.structure}.")
@@ -195,7 +201,7 @@ class Stream(Feed):
             batches = itertools.chain(first, batches)
             while part := _read_ahead(batches, self.block_length * self.batch_size):
                 pairs = zip(_joined(part), self.sample.by_row, strict=True)
-                rows = [leaf.astype(like.dtype, copy=False) for leaf, like in pairs]
+                rows = [_like(leaf, like) for leaf, like in pairs]
                 kept = ~np.isin(_marks(rows), self.marks) if self.marks.size else slice(None)
                 yield [leaf[kept] for leaf in rows]
 
@@ -209,8 +215,8 @@ class Stream(Feed):
                 if not (count := min(wanted, len(queue[0]))):
                     return
                 done += math.ceil(count / self.batch_size)
-                table = self.sample._replace(by_row=queue)
-                yield self._block(table, np.arange(count), length, done == check)
+                data = self.sample.with_rows(queue)
+                yield self._block(data, np.arange(count), length, done == check)
                 queue = [leaf[count:] for leaf in queue]
 
 
@@ -224,35 +230,43 @@ def _read_ahead(batches: Iterator[Arrays], rows: int) -> list[Arrays]:
     return taken
 
 
+def _like(leaf: np.ndarray, first: np.ndarray) -> np.ndarray:
+    if not is_float(first) and not np.array_equal(leaf.astype(first.dtype), leaf):
+        raise ValueError(
+            f"The first batches held {first.dtype} values, which those of a later one do not fit. "
+            "Give every batch the same types."
+        )
+    return leaf.astype(first.dtype, copy=False)
+
+
 def _joined(batches: list[Arrays]) -> Arrays:
     return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
 def _marks(rows: Arrays) -> np.ndarray:
     """A hash of each row."""
-    words = np.hstack([x.reshape(len(x), -1).astype(np.float32) for x in rows]).view(np.uint32)
+    words = np.hstack([x.reshape(len(x), -1) for x in rows], dtype=float).view(np.uint32)
     return words @ np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
 
 
-def _split(table: Dataset, share: float, random: np.random.Generator) -> tuple[Dataset, np.ndarray]:
+def _split(data: Dataset, share: float, random: np.random.Generator) -> tuple[Dataset, np.ndarray]:
     """The held-out rows, and the numbers of the others."""
-    if table.size < 3:
-        raise ValueError(f"{table.size} rows are too few to train on some and hold out others.")
-    count = int(np.clip(round(share * table.size), 2, min(_MOST_HELD_OUT, table.size - 1)))
-    held, others = np.split(random.permutation(table.size), [count])
-    return table._replace(by_row=table.take(held)), others
+    if data.size < 3:
+        raise ValueError(f"{data.size} rows are too few to train on some and hold out others.")
+    count = int(np.clip(round(share * data.size), 2, min(_MOST_HELD_OUT, data.size - 1)))
+    held, others = np.split(random.permutation(data.size), [count])
+    return data.with_rows(data.take(held)), others
 
 
-def _own_held_out(table: Dataset, rows: Sequence[Any], omega: Any) -> Dataset:
+def _own_held_out(data: Dataset, rows: Sequence[Any], omega: Any) -> Dataset:
     """`rows` is `(inputs, *args)`. The arguments that have no rows may be left out."""
-    laws = table.skeleton.merge(table.by_row, table.shared)[0]
-    if any(table.skeleton.by_row[: len(jax.tree.leaves(laws))]):
+    if jax.tree.leaves(data.layout.by_row.unflatten(data.by_row).laws):
         raise ValueError("With noise that differs by row, validation must be a share of the rows.")
-    own = read_table(rows[0], rows[1:], omega)
-    shapes, wanted = ([x.shape[1:] for x in part.by_row] for part in (own, table))
+    own = Dataset.read(rows[0], rows[1:], omega)
+    shapes, wanted = ([x.shape[1:] for x in part.by_row] for part in (own, data))
     if shapes != wanted or own.size < 2:
         raise ValueError(
             "validation must be (inputs, *args) for two or more rows, like the training data. "
             f"Its rows hold the shapes {shapes}, and theirs {wanted}."
         )
-    return table._replace(by_row=own.by_row)
+    return data.with_rows(own.by_row)

@@ -1,7 +1,6 @@
 """Trains candidates, scores them as they go, and stops those that get worse."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +12,8 @@ from tqdm.auto import tqdm
 
 from ccsgd_jax._continuation import GrowthControl, Kind
 from ccsgd_jax._correction import estimate, frequency_load
-from ccsgd_jax._data import Arrays, BoundLoss, Constants, replicate
-from ccsgd_jax._evaluation import Risk, RiskEstimator, Scorer, find_group
+from ccsgd_jax._data import Arrays, BoundLoss, Constants, compiled, place, replicate
+from ccsgd_jax._evaluation import Risk, RiskEstimator, Scorer
 from ccsgd_jax._numerics import as_key
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._result import Record
@@ -54,12 +53,11 @@ class Run:
             self.setbacks += _PATIENCE if math.isnan(checkpoint.risk.value) else 1
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _frequency_load(
-    task: BoundLoss, weights: Any, batch: Arrays, constants: Constants
+    loss: BoundLoss, weights: Any, batch: Arrays, constants: Constants
 ) -> jax.Array:
-    problem = task.problem(weights, batch, constants)
-    return replicate(frequency_load(problem, problem.values, as_key(0)), task.mesh)
+    problem = loss.noisy(weights, batch, constants)
+    return replicate(frequency_load(problem, problem.values), loss.mesh)
 
 
 class Trainer:
@@ -84,14 +82,14 @@ class Trainer:
         progress: bool,
     ) -> None:
         self.stepper, self.constants, self.feed = stepper, constants, feed
-        self.task, self.random, self.progress = stepper.task, random, progress
+        self.loss, self.random, self.progress = stepper.loss, random, progress
         self.history: list[Record] = []
         self.steps, self.skipped = feed.steps or 0, 0
         self.few_held_out = feed.held_out.size < ENOUGH_TERMS
         self.margin = stdtrit(feed.held_out.size - 1, _CONFIDENCE) if self.few_held_out else None
         self.kind: Kind | None = None
         self._has_frequency_limit = False
-        if self.task.is_noisy:
+        if any(feed.sample.whole.laws):
             jax.eval_shape(lambda *arrays: self._classify(*arrays), start, feed.batch, constants)
         exact = self.kind is None or (self.kind <= Kind.EXPONENTIAL and not self.too_fast(start))
         seen = feed.steps * feed.batch_size if feed.steps else 10 * feed.held_out.size
@@ -101,7 +99,7 @@ class Trainer:
         self._scorer: Scorer | None = None
 
     def _classify(self, weights: Any, batch: Arrays, constants: Constants) -> None:
-        problem = self.task.problem(weights, batch, constants)
+        problem = self.loss.noisy(weights, batch, constants)
         if problem.sources:
             # A law without a partner is refused now, rather than after the naive run.
             if problem.space.why_no_partner:
@@ -114,26 +112,25 @@ class Trainer:
         """Whether the loss oscillates too fast for bounded noise to give a finite variance."""
         if not self._has_frequency_limit:
             return False
-        batch = self.task.place(self.feed.batch)
-        return not _frequency_load(self.task, weights, batch, self.constants) < 0.5
+        batch = place(self.feed.batch, self.loss.mesh)
+        return not compiled(_frequency_load, self.loss)(weights, batch, self.constants) < 0.5
 
     def run(self, candidates: Sequence[Candidate], start: Any) -> list[Run]:
         """Trains the candidates side by side, on the same batches."""
-        runs = [Run(candidate, self.stepper.start(start)) for candidate in candidates]
+        begin, advance = (compiled(f, self.stepper) for f in (Stepper.start, Stepper.advance))
+        runs = [Run(candidate, begin(start)) for candidate in candidates]
         # Inside a loop, XLA's CPU convolutions make a step over ten times slower.
-        alone = self.task.convolves and jax.default_backend() == "cpu"
+        alone = self.loss.convolves and jax.default_backend() == "cpu"
         blocks = self.feed.blocks(self.random, 1 if alone else self.feed.block_length)
         active, key, step, checked = runs, self._new_key(), 0, 0
         name = candidates[0].name if len(runs) == 1 else f"{len(runs)} candidates"
-        with tqdm(
-            desc=name, total=self.feed.steps, standard="step", disable=not self.progress
-        ) as bar:
+        with tqdm(desc=name, total=self.feed.steps, unit="step", disable=not self.progress) as bar:
             for block in blocks:
-                batches = self.task.place(block.batches, 1)
+                batches = place(block.batches, self.loss.mesh, 1)
                 # Waiting for the last block keeps blocks from piling up on the devices.
                 jax.block_until_ready(active[0].state.skipped)
                 for run in active:
-                    run.state = self.stepper.advance(
+                    run.state = advance(
                         run.state, *run.candidate, batches, block.steps, self.constants, key
                     )
                 step += block.steps
@@ -159,9 +156,8 @@ class Trainer:
     def _terms(self, estimator: RiskEstimator | None, weights: Any) -> np.ndarray:
         if self._scorer is None:
             # Trained weights show an interaction of rows that initial zeros could hide.
-            group = find_group(self.task, weights, self.feed.batch, self.constants)
-            held_out = self.feed.held_out
-            self._scorer = Scorer(self.task, self.constants, held_out, group, self._new_key())
+            data = self.feed.batch, self.constants, self.feed.held_out
+            self._scorer = Scorer(self.loss, weights, *data, self._new_key())
         return self._scorer.terms(estimator if self.kind is not None else None, weights)
 
     def _own_score(self, clean: Checkpoint) -> Checkpoint:
@@ -191,4 +187,4 @@ class Trainer:
 
     def _new_key(self) -> jax.Array:
         """Key data, which unlike a key can be put on the devices of several processes."""
-        return self.task.place(self.random.integers(2**32, size=2, dtype=np.uint32))
+        return place(self.random.integers(2**32, size=2, dtype=np.uint32), self.loss.mesh)

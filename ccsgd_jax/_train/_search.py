@@ -33,7 +33,7 @@ def _cautious(scarcity: float) -> Candidate:
 
 
 class Search:
-    """Runs the candidates. A `allowance` is one of the doubt, as in `Checkpoint.beats`.
+    """Runs the candidates. An `allowance` is in standard errors, as in `Checkpoint.beats`.
 
     Attributes:
         naive: the best model of plain gradients.
@@ -94,7 +94,7 @@ class Search:
             return
         if not run.pick.beats(self.chosen, allowance):
             return
-        # An exact correction that converged is trusted. On scarce data, others must show their use.
+        # An exact fit that converged is favoured. On scarce data, others must prove better.
         baseline_allowance = 1 if converged else 1 - 2 * self.scarcity
         wild = run.pick.risk.standard_error > _WILD * self.baseline.risk.standard_error > 0
         if run.pick.beats(self.baseline, baseline_allowance) and not wild:

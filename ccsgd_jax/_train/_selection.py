@@ -72,7 +72,7 @@ class Checkpoint:
         return bool(gap <= margin * error and error <= _RUNAWAY * np.abs(other.terms).mean())
 
     def beats(self, other: "Checkpoint", allowance: float) -> bool:
-        """Whether its risk is below the other's, given `allowance` standard errors of the doubt.
+        """Whether its risk is at most `allowance` standard errors above the other's.
 
         A model that is running away has a huge standard error, and often a very low estimate. So
         whatever the difference's error has beyond the other model's own counts against it.

@@ -1,9 +1,9 @@
 """The compiled part of training: a block of steps."""
 
 import dataclasses
-import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from jax import lax
 from ccsgd_jax._averaging import AverageState, polyak_average
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._correction import estimate
-from ccsgd_jax._data import Arrays, BoundLoss, Constants, replicate
+from ccsgd_jax._data import Arrays, BoundLoss, Constants, fingerprint, replicate
 from ccsgd_jax._numerics import as_key
+from ccsgd_jax._transform import CorrectionState
 from ccsgd_jax.rules import Rule
 
 _AVERAGE = polyak_average(power=2.0)
@@ -33,7 +34,7 @@ class State(NamedTuple):
         skipped: how many gradients were not finite.
     """
 
-    weights: Any
+    weights: optax.Params
     optimizer: optax.OptState
     average: AverageState
     typical_norm: jax.Array
@@ -42,19 +43,38 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Stepper:
-    """What the compiled steps depend on."""
+    """What the compiled steps depend on. An optimiser is known by its trace, like a loss."""
 
-    task: BoundLoss
-    optimizer: optax.GradientTransformation
+    loss: BoundLoss
+    optimizer: optax.GradientTransformation = dataclasses.field(compare=False)
     rule: Rule | None
+    identity: Hashable
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def start(self, weights: Any) -> State:
+    @classmethod
+    def of(cls, loss: BoundLoss, optimizer: Any, rule: Rule | None, start: optax.Params) -> Self:
+        if not jax.tree.leaves(start):
+            raise ValueError("params holds no floating-point array. Write 0.0 for 0, and so on.")
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise TypeError(f"optimizer must be one such as optax.adam(3e-3); got {optimizer!r}.")
+
+        def first_step(gradient: optax.Updates, weights: optax.Params) -> Any:
+            state = optimizer.init(weights)
+            parts = jax.tree.leaves(state, lambda node: isinstance(node, CorrectionState))
+            if any(isinstance(part, CorrectionState) for part in parts):
+                raise ValueError(
+                    "train applies the correction itself. Leave complex_correction out of the "
+                    "optimizer."
+                )
+            return optimizer.update(gradient, state, weights)
+
+        trace, shapes = jax.make_jaxpr(first_step, return_shape=True)(start, start)
+        return cls(loss, optimizer, rule, (fingerprint(trace), jax.tree.structure(shapes)))
+
+    def start(self, weights: optax.Params) -> State:
         zeros = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
         state = State(weights, self.optimizer.init(weights), _AVERAGE.init(weights), *zeros)
-        return replicate(state, self.task.mesh)
+        return replicate(state, self.loss.mesh)
 
-    @functools.partial(jax.jit, static_argnums=0)
     def advance(
         self,
         state: State,
@@ -73,7 +93,7 @@ class Stepper:
             )
 
         state = step(0, state) if len(batches[0]) == 1 else lax.fori_loop(0, steps, step, state)
-        return replicate(state, self.task.mesh)
+        return replicate(state, self.loss.mesh)
 
     def _step(
         self,
@@ -86,15 +106,13 @@ class Stepper:
     ) -> State:
         count = state.average.steps
 
-        def loss(weights: Any) -> jax.Array:
+        def objective(weights: optax.Params) -> jax.Array:
             if growth is None:
-                return self.task.plain_loss(weights, batch, constants)
-            problem = self.task.problem(
-                weights, batch, constants, None if growth.is_open else share
-            )
-            return estimate(problem, self.rule, growth, jax.random.fold_in(key, count)).loss
+                return self.loss.plain(weights, batch, constants)
+            noisy = self.loss.noisy(weights, batch, constants, None if growth.is_open else share)
+            return estimate(noisy, self.rule, growth, jax.random.fold_in(key, count)).loss
 
-        gradient = jax.grad(loss)(state.weights)
+        gradient = jax.grad(objective)(state.weights)
         norm = optax.tree.norm(optax.tree.cast(gradient, jnp.float32))
         finite, typical, scale = jnp.isfinite(norm), state.typical_norm, jnp.float32(1)
         if growth is not None and not growth.is_open:

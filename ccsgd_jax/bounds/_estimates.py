@@ -1,19 +1,17 @@
 """The constants of the SGD bounds, estimated from noisy rows."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 from scipy import optimize
 
-from ccsgd_jax._correction import check_options, estimate
-from ccsgd_jax._data import Arrays, BoundLoss, Constants, Dataset, make_task, read_table
-from ccsgd_jax._numerics import as_key, as_parameters, is_float, require_count
+from ccsgd_jax._correction import check_options
+from ccsgd_jax._data import Arrays, Dataset, bind_loss, compiled, in_precision
+from ccsgd_jax._evaluation import gradient_spread
+from ccsgd_jax._numerics import as_array, as_key, as_parameters, is_float, require_count
 
 _MIN_BATCHES = 30
 
@@ -58,8 +56,9 @@ def gradient_bound(
         >>> print(f"{ccsgd.bounds.gradient_bound(loss_fn, [0.0, 3.0], w, omega=0.5):.1f}")
         3.2
     """
-    table = read_table(inputs, args, omega)
-    squares, _, _ = _measure(loss_fn, points, table, batch_size, rule, key)
+    squares, _, _ = _measure(
+        loss_fn, points, Dataset.read(inputs, args, omega), batch_size, rule, key
+    )
     return float(np.sqrt(_upper_mean(squares).max()))
 
 
@@ -88,8 +87,8 @@ def gradient_noise(
         >>> print(f"{noise.sigma2:.1f} {noise.rho:.1f}")
         1.0 0.0
     """
-    table = read_table(inputs, args, omega)
-    _, deviations, mean_squares = _measure(loss_fn, points, table, batch_size, rule, key)
+    data = Dataset.read(inputs, args, omega)
+    _, deviations, mean_squares = _measure(loss_fn, points, data, batch_size, rule, key)
     if len(points) < 2:
         raise ValueError(
             "One point cannot tell σ² from ρ. Give points near and far from the minimum."
@@ -109,7 +108,7 @@ def gradient_noise(
 def _measure(
     loss_fn: Callable[..., jax.Array],
     points: Sequence[optax.Params],
-    table: Dataset,
+    data: Dataset,
     batch_size: int,
     rule: Any,
     key: int | jax.Array,
@@ -118,31 +117,15 @@ def _measure(
     if not isinstance(points, list | tuple) or not points:
         raise ValueError("points must be a list of parameter pytrees, such as [start, fitted].")
     check_options(rule, None)
-    batches = _in_batches(table, batch_size)
-    count, example = len(batches[0]), [x[0] for x in batches]
-    keys = jax.random.split(as_key(key), count)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def at(task: BoundLoss, weights: Any, constants: Constants, batches: Arrays) -> tuple:
-        def loss(weights: Any, batch: Arrays, key: jax.Array) -> jax.Array:
-            if not task.is_noisy:
-                return task.plain_loss(weights, batch, constants)
-            return estimate(task.problem(weights, batch, constants), rule, None, key).loss
-
-        def step(mean: jax.Array, item: tuple) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            seen, batch, key = item
-            g = ravel_pytree(jax.grad(loss)(weights, batch, key))[0].astype(mean.dtype)
-            updated = mean + (g - mean) / seen
-            return updated, (g @ g, (g - mean) @ (g - updated) * (count / (count - 1)))
-
-        start = jnp.zeros(optax.tree.size(weights))
-        mean, terms = jax.lax.scan(step, start, (jnp.arange(1.0, count + 1), batches, keys))
-        return *terms, mean @ mean
-
-    results = [
-        at(*make_task(loss_fn, _floating(point), table, example, None), batches) for point in points
-    ]
-    squares, deviations, mean_squares = (np.array(x, float) for x in zip(*results, strict=True))
+    batches = _in_batches(data, batch_size)
+    results = []
+    with in_precision(data.float64):
+        for point in points:
+            loss, weights, constants = bind_loss(loss_fn, _floating(point), data, int(batch_size))
+            measure = compiled(gradient_spread, loss, (rule, None), 1)
+            results.append(measure(weights, batches, constants, as_key(key)))
+    norms, _, deviations, mean_squares = (np.array(x, float) for x in zip(*results, strict=True))
+    squares = norms[..., 0] ** 2
     if not np.isfinite(squares).all():
         point = np.argwhere(~np.isfinite(squares))[0, 0]
         raise ValueError(
@@ -154,22 +137,22 @@ def _measure(
 
 def _floating(point: optax.Params) -> optax.Params:
     """A point written in whole numbers, as floats. Beside floats, integers are fixed leaves."""
-    if any(map(is_float, jax.tree.leaves(as_parameters(point)))):
+    if any(map(is_float, jax.tree.leaves(jax.tree.map(as_array, as_parameters(point))))):
         return point
     return jax.tree.map(lambda x: x * 1.0, point)
 
 
-def _in_batches(table: Dataset, batch_size: int) -> Arrays:
+def _in_batches(data: Dataset, batch_size: int) -> Arrays:
     require_count(batch_size=batch_size)
     size = int(batch_size)
-    if (count := table.size // size) < _MIN_BATCHES:
+    if (count := data.size // size) < _MIN_BATCHES:
         raise ValueError(
-            f"{table.size} rows make {count} batches of {size}, and the estimate needs "
+            f"{data.size} rows make {count} batches of {size}, and the estimate needs "
             f"{_MIN_BATCHES}. Give more rows."
         )
     # Neighbours in a sorted table are alike, and the rows of SGD's batches are not.
-    order = np.random.default_rng(0).permutation(table.size)
-    return table.take(order[: count * size].reshape(count, size))
+    order = np.random.default_rng(0).permutation(data.size)
+    return data.take(order[: count * size].reshape(count, size))
 
 
 def _upper_mean(terms: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Laws of measurement error, and the partners that cancel them."""
 
 from ccsgd_jax.noise._admissibility import Verdict, admissibility
-from ccsgd_jax.noise._base import Component, Law, StandardLaw
 from ccsgd_jax.noise._bounded import (
     Arcsine,
     Binomial,
@@ -23,16 +22,18 @@ from ccsgd_jax.noise._by_row import (
 )
 from ccsgd_jax.noise._columns import Columns, LinearMap
 from ccsgd_jax.noise._estimates import (
+    Pooled,
     estimate_from_replicates,
     estimate_from_validation,
     from_reliability,
 )
 from ccsgd_jax.noise._from_mgf import FromMGF
 from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
-from ccsgd_jax.noise._labels import in_order_of, matched
+from ccsgd_jax.noise._law import Law
 from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
 from ccsgd_jax.noise._partnerless import Gamma, Laplace, Moments, StudentT
 from ccsgd_jax.noise._replicates import Replicates
+from ccsgd_jax.noise._standard import Component, StandardLaw
 from ccsgd_jax.noise._table import Table
 
 __all__ = [

@@ -5,11 +5,11 @@ import functools
 
 import numpy as np
 
-from ccsgd_jax.noise._algebra import check_law
-from ccsgd_jax.noise._base import Law, StandardLaw
-from ccsgd_jax.noise._entire import EntireLaw, first_trough
+from ccsgd_jax.noise._entire import EntireLaw
 from ccsgd_jax.noise._fourier import invert
 from ccsgd_jax.noise._gaussian import NORMAL
+from ccsgd_jax.noise._law import Law, check_law
+from ccsgd_jax.noise._standard import StandardLaw
 
 # Negative values smaller than this, relative to the peak, are taken for rounding error.
 _TOLERANCE = 1e-10
@@ -68,16 +68,15 @@ def _verdict(standard: StandardLaw) -> Verdict:
     reason = standard.why_no_partner
     if not isinstance(standard, EntireLaw) or standard.obstacle:
         return Verdict(False, str(reason), isinstance(standard, EntireLaw) and not standard.exact)
+    if isinstance(standard, CustomLaw):
+        return standard.verdict
     found = apply_criteria(standard)
-    if not standard.proved:
-        return found
     proof = "φ_U has no zeros off the real line, so V is a sum of normal and Laplace variables"
     return dataclasses.replace(
         found, admissible=reason is None, reason=reason or proof, numerical=False
     )
 
 
-@functools.lru_cache
 def apply_criteria(standard: EntireLaw) -> Verdict:
     """The verdict of the two criteria alone, on a symmetric law with a finite MGF."""
     kurtosis = float(standard.moments(4)[4] / standard.std**4)
@@ -96,7 +95,7 @@ def apply_criteria(standard: EntireLaw) -> Verdict:
             f"the inverse Fourier transform of 1 / M_U is negative, {where:.3g} standard "
             "deviations from zero"
         )
-    elif first_trough(standard)[1] > _TOLERANCE:
+    elif standard.trough[1] > _TOLERANCE:
         # This finds negative values too far out in the tails for the transform to resolve.
         reason = (
             "φ_U turns upward before it reaches zero, so E exp(tV) = 1 / φ_U(t) would fall as t "
@@ -116,8 +115,10 @@ def apply_criteria(standard: EntireLaw) -> Verdict:
 class CustomLaw(EntireLaw):
     """A user's law, which has a partner if it passes the criteria."""
 
-    proved = False
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        return apply_criteria(self)
 
     @property
     def why_no_partner(self) -> str | None:
-        return self.obstacle or (None if (found := apply_criteria(self)) else found.reason)
+        return self.obstacle or (None if self.verdict else self.verdict.reason)

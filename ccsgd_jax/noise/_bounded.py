@@ -10,7 +10,8 @@ from ccsgd_jax.noise._bounded_standards import (
     StandardTriangular,
     StandardUniform,
 )
-from ccsgd_jax.noise._scales import Independent, as_parameter
+from ccsgd_jax.noise._independent import Independent
+from ccsgd_jax.noise._scales import as_parameter
 
 
 class Uniform(Independent):

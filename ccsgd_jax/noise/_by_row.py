@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ccsgd_jax.noise._base import Law, Term
 from ccsgd_jax.noise._gaussian import NORMAL
+from ccsgd_jax.noise._law import Law
+from ccsgd_jax.noise._standard import Term
 
 
 def select_rows(law: Law, shape: tuple[int, ...], rows: Any) -> Law:

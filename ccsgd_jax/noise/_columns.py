@@ -1,5 +1,6 @@
 """Laws that treat the columns of the inputs differently."""
 
+import copy
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax.noise._algebra import check_law
-from ccsgd_jax.noise._base import Component, Law, StandardLaw, Term
+from ccsgd_jax._numerics import Labels, axes_of, column_order
 from ccsgd_jax.noise._gaussian import Gaussian
-from ccsgd_jax.noise._scales import Independent, as_real, check_matrix, compose, mix, place_columns
+from ccsgd_jax.noise._independent import Independent
+from ccsgd_jax.noise._law import Law, check_law
+from ccsgd_jax.noise._scales import as_real, check_matrix, compose, mix, place_columns
+from ccsgd_jax.noise._standard import Component, StandardLaw, Term
 
 
 def _check_part(law: Any) -> Law:
@@ -42,11 +45,22 @@ class LinearMap(Law):
 
     def __init__(self, matrix: Any, law: Law) -> None:
         self.law, self.factor = _check_part(law), as_real(matrix, "matrix")
+        self._axes = axes_of(matrix)
         if self.factor.ndim < 2:
             raise ValueError(
                 f"matrix must have shape (features, sources), but has {self.factor.shape}. For "
                 "one source, use matrix[:, None]."
             )
+
+    def matched(self, labels: Labels) -> Law:
+        factor, names = self.factor, None
+        if self._axes:
+            factor = factor[..., column_order(self._axes[-2], labels.columns, "The matrix"), :]
+            names = list(self._axes[-1])
+        sources = labels._replace(shape=(*labels.shape[:-1], factor.shape[-1]), columns=names)
+        law = copy.copy(self)
+        law.factor, law.law, law._axes = factor, self.law.matched(sources), ()
+        return law
 
     def components(self, inputs: jax.Array) -> list[Component]:
         shape = np.shape(inputs)
@@ -78,6 +92,8 @@ class Columns(Law):
 
     def __init__(self, laws: Sequence[Any] | Mapping[Any, Any]) -> None:
         self.all_listed = not isinstance(laws, Mapping)
+        if axes := axes_of(laws):
+            self._axes, self._entries = axes, np.fromiter(laws, object)
         entries = laws.items() if isinstance(laws, Mapping) else enumerate(laws)
         given = [(_positions(key), entry) for key, entry in entries]
         named = [column for columns, _ in given for column in columns]
@@ -93,6 +109,22 @@ class Columns(Law):
         )
         self.groups = tuple(columns for columns, _ in merged)
         self.laws = tuple(law for _, law in merged)
+
+    def matched(self, labels: Labels) -> Law:
+        if self._axes:
+            order = column_order(self._axes[0], labels.columns, "noise.Columns")
+            return Columns(list(self._entries[order])).matched(labels)
+
+        def of_group(columns: tuple[int, ...]) -> Labels:
+            known = labels.columns or ()
+            names = [known[j] for j in columns] if max(columns) < len(known) else None
+            return labels._replace(shape=(*labels.shape[:-1], len(columns)), columns=names)
+
+        law = copy.copy(self)
+        law.laws = tuple(
+            p.matched(of_group(c)) for c, p in zip(self.groups, self.laws, strict=True)
+        )
+        return law
 
     def components(self, inputs: jax.Array) -> list[Component]:
         shape = np.shape(inputs)

@@ -12,11 +12,12 @@ from ccsgd_jax.noise._scales import Array, demand, square_root
 _SLACK = 1e-5
 
 
-def factor_covariance(cov: Array, epsilon: float) -> Array:
+def factor_covariance(cov: Array, epsilon: float) -> tuple[Array, Array]:
     """F of shape (..., d, r) with F Fᵀ = cov, for entries rounded to relative size `epsilon`.
 
     r is the rank if `cov` is concrete, and d if it is traced. At full rank both give the same F:
-    the standard deviations times the symmetric root of the correlation matrix.
+    the standard deviations times the symmetric root of the correlation matrix. The second result
+    says which matrices are singular.
     """
     if cov.shape[-1] != cov.shape[-2]:
         raise ValueError(
@@ -44,13 +45,16 @@ def factor_covariance(cov: Array, epsilon: float) -> Array:
         "A covariance matrix must be positive semidefinite, but omega is indefinite: some "
         "combination of the features would have a negative variance. Check its correlations.",
     )
-    if traced:
-        return std[..., None] * _symmetric_root(correlation)
     roots = _roots(values, min(epsilon, float(np.finfo(np.float32).eps)))
+    singular = roots[..., :1, None] == 0
+    if traced:
+        return std[..., None] * _symmetric_root(correlation), singular
     rank = int(np.count_nonzero(roots, axis=-1).max())
     root = vectors * roots[..., None, :]
     full = rank == cov.shape[-1]
-    return std[..., None] * (root @ vectors.mT if full else root[..., cov.shape[-1] - rank :])
+    return std[..., None] * (
+        root @ vectors.mT if full else root[..., cov.shape[-1] - rank :]
+    ), singular
 
 
 def _roots(values: Any, epsilon: float) -> Any:

@@ -11,16 +11,15 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from ccsgd_jax.noise._base import StandardLaw
-from ccsgd_jax.noise._fourier import find_trough, logit, look_up, open_uniform, quantile_table
+from ccsgd_jax.noise._fourier import first_trough, logit, look_up, open_uniform, quantile_table
 from ccsgd_jax.noise._series import gauss_rule, partner_recurrence
+from ccsgd_jax.noise._standard import StandardLaw
 
 
 class EntireLaw(StandardLaw):
     """A law that has a partner if it is admissible. Subclasses give moments and the MGF."""
 
-    # Whether a theorem settles that V exists, and whether the moments are free of rounding.
-    proved = True
+    # Whether the moments are free of rounding.
     exact = True
 
     @abc.abstractmethod
@@ -46,7 +45,7 @@ class EntireLaw(StandardLaw):
 
     def partner_quantile(self, probability: jax.Array) -> jax.Array:
         """The inverse of V's distribution function."""
-        return look_up(_quantile_table(self), logit(probability))
+        return look_up(self._quantiles, logit(probability))
 
     def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         if self.why_no_partner:
@@ -61,7 +60,16 @@ class EntireLaw(StandardLaw):
 
     @property
     def tail_rate(self) -> float:
-        return math.inf if self.why_no_partner else first_trough(self)[0]
+        return math.inf if self.why_no_partner else self.trough[0]
+
+    @functools.cached_property
+    def trough(self) -> tuple[float, float]:
+        """`first_trough` of φ_U. If V exists, it is where E exp(tV) = 1 / φ_U(t) ends."""
+        return first_trough(self.mgf, self.std)
+
+    @functools.cached_property
+    def _quantiles(self) -> np.ndarray:
+        return quantile_table(self.mgf, self.std)
 
 
 def refuse_partner(standard: StandardLaw) -> NoReturn:
@@ -75,17 +83,6 @@ def refuse_partner(standard: StandardLaw) -> NoReturn:
 def even_moments(order: int, moment: Callable[[int], Fraction | int]) -> list[Fraction]:
     """The moments of a symmetric law, given a formula for those of even order."""
     return [Fraction(0 if k % 2 else moment(k)) for k in range(order + 1)]
-
-
-@functools.lru_cache
-def first_trough(standard: EntireLaw) -> tuple[float, float]:
-    """`find_trough` of a law. If V exists, it is where E exp(tV) = 1 / φ_U(t) ends."""
-    return find_trough(standard.mgf, standard.std)
-
-
-@functools.lru_cache
-def _quantile_table(standard: EntireLaw) -> np.ndarray:
-    return quantile_table(standard.mgf, standard.std)
 
 
 @functools.lru_cache(maxsize=1024)

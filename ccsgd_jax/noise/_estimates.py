@@ -1,11 +1,12 @@
 """Estimating Gaussian noise from replicates, a validation sample or a reliability."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ccsgd_jax._numerics import Labels, as_floats, axes_of, column_order
 from ccsgd_jax.noise._gaussian import Gaussian
-from ccsgd_jax.noise._scales import as_real, as_scale, check_broadcast, square_root
+from ccsgd_jax.noise._scales import as_real, check_broadcast
 
 
 def readings_axis(axis: int, shape: tuple[int, ...]) -> int:
@@ -19,32 +20,63 @@ def readings_axis(axis: int, shape: tuple[int, ...]) -> int:
 
 
 def _as_data(values: Any, name: str) -> np.ndarray:
-    """Float64 data in which NaN marks what is missing."""
-    if hasattr(values, "to_numpy"):
-        values = values.to_numpy(dtype=float, na_value=np.nan)
-    data: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
-    if np.isinf(data).any():
+    if np.isinf(data := as_floats(values, name)).any():
         raise ValueError(f"{name} has infinite entries. Mark missing values with NaN.")
     return data
+
+
+class Pooled(NamedTuple):
+    """The scatter within groups, such as the readings of each row, taken together.
+
+    Attributes:
+        residuals: (groups, members, features): each value less its group's mean; 0 if unused.
+        freedom: (groups, 1 or features): one less than the number of members that are used.
+    """
+
+    residuals: np.ndarray
+    freedom: np.ndarray
+
+    @classmethod
+    def of(cls, groups: np.ndarray, diagonal: bool = False) -> "Pooled":
+        """NaN marks what is missing. Unless only variances are wanted, so is a member with any."""
+        present = ~np.isnan(groups)
+        if not diagonal:  # Pairwise estimates can be indefinite.
+            present = present.all(axis=-1, keepdims=True)
+        counts = np.maximum(present.sum(axis=1, keepdims=True), 1)
+        # Taking out one member first leaves a constant feature with a variance of exactly zero.
+        origin = np.take_along_axis(groups, present.argmax(axis=1, keepdims=True), axis=1)
+        values = np.where(present, groups - origin, 0)
+        return cls(
+            (values - values.sum(axis=1, keepdims=True) / counts) * present, counts[:, 0] - 1
+        )
+
+    @property
+    def scaled(self) -> np.ndarray:
+        """A tall matrix S, such that SᵀS is the covariance."""
+        return self.residuals.reshape(-1, self.residuals.shape[-1]) / np.sqrt(self.freedom.sum(0))
+
+    @property
+    def root(self) -> np.ndarray:
+        """F with F Fᵀ the covariance. Unlike the covariance, it is no larger than the data."""
+        return np.transpose(np.linalg.qr(self.scaled, mode="r"))
+
+    @property
+    def covariance(self) -> np.ndarray:
+        return (scaled := self.scaled).T @ scaled
+
+    @property
+    def variances(self) -> np.ndarray:
+        return (self.residuals**2).sum(axis=(0, 1)) / self.freedom.sum(axis=0)
 
 
 def _pooled(groups: np.ndarray, diagonal: bool, needs: str) -> np.ndarray:
     """The covariance within groups, for an array of shape (groups, members[, features])."""
     if groups.ndim == 2:
         return _pooled(groups[..., None], True, needs)[0]
-    present = ~np.isnan(groups)
-    if not diagonal:  # Whole members only: pairwise estimates can be indefinite.
-        present = present.all(axis=-1, keepdims=True)
-    counts = np.maximum(present.sum(axis=1, keepdims=True), 1)
-    freedom = (counts - 1).sum(axis=(0, 1))
-    if not freedom.all():
+    pooled = Pooled.of(groups, diagonal)
+    if not pooled.freedom.sum(axis=0).all():
         raise ValueError(f"There is too little to estimate a variance from: give {needs}.")
-    # Taking out one member first leaves a constant feature with a variance of exactly zero.
-    origin = np.take_along_axis(groups, present.argmax(axis=1, keepdims=True), axis=1)
-    values = np.where(present, groups - origin, 0)
-    residuals = (values - values.sum(axis=1, keepdims=True) / counts) * present
-    residuals = residuals.reshape(-1, groups.shape[-1])
-    return ((residuals**2).sum(axis=0) if diagonal else residuals.T @ residuals) / freedom
+    return pooled.variances if diagonal else pooled.covariance
 
 
 def estimate_from_replicates(readings: Any, axis: int = 1, *, diagonal: bool = False) -> np.ndarray:
@@ -91,6 +123,7 @@ def estimate_from_validation(observed: Any, true: Any, *, diagonal: bool = False
         1.0
     """
     noisy, clean = _as_data(observed, "observed"), _as_data(true, "true")
+    clean = Labels.of(observed).match(clean, axes_of(true), "true")
     if noisy.shape != clean.shape or noisy.ndim not in (1, 2):
         raise ValueError(
             f"observed and true must both have shape (n,) or (n, d), but have {noisy.shape} and "
@@ -116,6 +149,9 @@ def from_reliability(reliability: Any, inputs: Any) -> Gaussian:
         raise ValueError(f"A reliability is Var Z / Var W, in (0, 1], but got {reliability!r}.")
     if data.ndim == 0 or len(data) < 2:
         raise ValueError("A reliability needs the variance of the inputs: give at least two rows.")
+    names = axes_of(inputs)[1:]
+    if names and axes_of(reliability):
+        share = share[column_order(axes_of(reliability)[0], names[0], "reliability")]
     check_broadcast(share.shape, data.shape[1:] or (1,))
     variances = _pooled(data.reshape(1, len(data), -1), True, "two values of every feature")
-    return Gaussian(std=square_root(as_scale((1 - share) * variances.reshape(data.shape[1:]), "Ω")))
+    return Gaussian._entrywise((1 - share) * variances.reshape(data.shape[1:]), names)

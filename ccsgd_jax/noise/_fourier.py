@@ -28,7 +28,7 @@ def invert(mgf: Mgf, std: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return fraction * _PERIOD * std, cosines * 2 / (_PERIOD * std), 0.5 - fraction - sines / math.pi
 
 
-def find_trough(mgf: Mgf, std: float) -> tuple[float, float]:
+def first_trough(mgf: Mgf, std: float) -> tuple[float, float]:
     """The first t > 0 at which φ_U(t) = M_U(it) reaches zero or stops falling, and φ_U there."""
     grid = np.linspace(0.25, 36, 4096) / std
     for _ in range(5):

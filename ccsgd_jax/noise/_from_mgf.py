@@ -1,6 +1,5 @@
 """A user's law, from its moment generating function."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,13 +10,15 @@ import jax
 import numpy as np
 
 from ccsgd_jax.noise._admissibility import CustomLaw
+from ccsgd_jax.noise._independent import Independent
 from ccsgd_jax.noise._partnerless import ASYMMETRIC, NOT_ENTIRE, check_centred, check_possible
-from ccsgd_jax.noise._scales import Independent
 from ccsgd_jax.noise._series import partner_recurrence
 
 _RADII = 0.5 * 1.04 ** np.arange(128)
 _CIRCLE = np.exp(2j * np.pi * (np.arange(1024) + 0.5) / 1024)
 _MAX_ORDER = 128
+_ORDERS = np.arange(_MAX_ORDER + 1)
+_FACTORIALS = np.array([float(math.factorial(k)) for k in _ORDERS])
 
 
 def _evaluate(function: Callable[[Any], Any], s: np.ndarray) -> np.ndarray:
@@ -45,29 +46,54 @@ def _derivatives(on_circles: np.ndarray) -> np.ndarray:
             "The MGF is not analytic near 0 to double precision. Give one formula that holds for "
             "complex arguments too, without abs, real parts or casts to float32."
         )
-    orders = np.arange(_MAX_ORDER + 1)
-    best = np.argmin(np.log(errors[usable, None]) - np.log(_RADII[usable, None]) * orders, axis=0)
-    factorials = np.array([float(math.factorial(k)) for k in orders])
-    return (spectra[best, orders] / (_RADII[best] * _CIRCLE[0]) ** orders).real * factorials
+    best = np.argmin(np.log(errors[usable, None]) - np.log(_RADII[usable, None]) * _ORDERS, axis=0)
+    return (spectra[best, _ORDERS] / (_RADII[best] * _CIRCLE[0]) ** _ORDERS).real * _FACTORIALS
 
 
-@dataclasses.dataclass(frozen=True)
 class _MgfLaw(CustomLaw):
-    """The user's error times `zoom`, which brings its size near 1."""
+    """The user's error times `zoom`, which brings its size near 1.
 
-    function: Callable[[Any], Any]
-    zoom: float
+    A function may read variables that change later, so `settle` takes all that is needed from it.
+    """
+
     exact = False
 
-    def mgf(self, s: np.ndarray) -> np.ndarray:
-        return _evaluate(self.function, s * self.zoom)
-
-    @functools.cached_property
-    def _series(self) -> tuple[np.ndarray, np.ndarray]:
-        """The derivatives of M_U and of 1 / M_U at 0."""
+    def __init__(self, function: Callable[[Any], Any], zoom: float) -> None:
+        self._function, self._zoom, self._settled = function, zoom, False
         values = self.mgf(_RADII[:, None] * _CIRCLE)
-        with np.errstate(all="ignore"):
-            return _derivatives(values), _derivatives(1 / values)
+        with np.errstate(all="ignore"):  # The derivatives of M_U and of 1 / M_U at 0.
+            self._series = _derivatives(values), _derivatives(1 / values)
+
+    def __hash__(self) -> int:
+        return hash(self._series[0].tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _MgfLaw) and np.array_equal(self._series, other._series, True)
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+    def settle(self) -> None:
+        self._known = self.mgf(_CIRCLE / 2)
+        if not self.why_no_partner:
+            _ = self.trough, self._quantiles
+        self._settled = True
+
+    def mgf(self, s: np.ndarray) -> np.ndarray:
+        """Taylor's series where it converges to rounding error, and the function further out."""
+        if self._settled:
+            with np.errstate(all="ignore"):
+                terms = self._series[0] / _FACTORIALS * np.asarray(s)[..., None] ** _ORDERS
+                total, sizes = terms.sum(axis=-1), abs(terms)
+                error = sizes[..., -2:].sum(axis=-1) + 1e-16 * sizes.sum(axis=-1)
+            if (error < 1e-13 * abs(total)).all():
+                return total
+            if not np.array_equal(_evaluate(self._function, _CIRCLE / 2 * self._zoom), self._known):
+                raise ValueError(
+                    "The MGF is needed far from 0, but the function has changed since FromMGF was "
+                    "given it. Bind the variables that it reads, as in `lambda s, b=b: ...`."
+                )
+        return _evaluate(self._function, s * self._zoom)
 
     @functools.cached_property
     def obstacle(self) -> str | None:  # type: ignore[override]
@@ -106,8 +132,8 @@ class FromMGF(Independent):
 
     Args:
         mgf: an elementwise function of real or complex arrays, in NumPy, SciPy or JAX, for an
-            error of mean zero. It may be undefined at 0. It is never traced: to vary the size of
-            the error, multiply the law by a scale.
+            error of mean zero. It may be undefined at 0. It is read once, here, and never traced:
+            to vary the size of the error, multiply the law by a scale.
 
     Examples:
         >>> import numpy as np
@@ -143,4 +169,5 @@ class FromMGF(Independent):
             )
         check_possible(moments)
         check_centred(moments[1] / zoom, math.sqrt(moments[2]) / zoom)
+        standard.settle()
         super().__init__(standard, 1 / zoom, "scale")

@@ -1,5 +1,6 @@
 """Gaussian noise, which is its own partner."""
 
+import copy
 import dataclasses
 import math
 from fractions import Fraction
@@ -8,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
-from ccsgd_jax._numerics import tan_ratio
-from ccsgd_jax.noise._base import Component, Law, Term
+from ccsgd_jax._numerics import Axes, Labels, as_array, axes_of, column_order, tan_ratio
 from ccsgd_jax.noise._covariance import factor_covariance
 from ccsgd_jax.noise._entire import EntireLaw, even_moments
 from ccsgd_jax.noise._fourier import open_uniform
+from ccsgd_jax.noise._independent import Independent
+from ccsgd_jax.noise._law import Law
 from ccsgd_jax.noise._scales import (
     Array,
-    Independent,
     as_real,
     as_scale,
     check_matrix,
@@ -25,6 +27,7 @@ from ccsgd_jax.noise._scales import (
     mix,
     square_root,
 )
+from ccsgd_jax.noise._standard import Component, Term, Vanishing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Gaussian(Law):
         >>> by_row = noise.Gaussian(std=[[0.1], [0.5], [0.2]])
     """
 
-    _children = ("diagonal", "factor")
+    _children = ("diagonal", "factor", "vanishing")
     _static = ("matrix_shape",)
 
     def __init__(self, cov: Any = None, *, std: Any = None) -> None:
@@ -77,28 +80,72 @@ class Gaussian(Law):
         self.diagonal: Law | None = None
         self.factor: Array | None = None
         self.matrix_shape: tuple[int, ...] | None = None
-        if cov is not None:
-            matrix = as_real(cov, "omega")
-            variances = matrix
-            if matrix.ndim >= 2:
-                self.matrix_shape = matrix.shape[-2:]
-                if not _is_diagonal(matrix):
-                    self.factor = factor_covariance(matrix, _epsilon(cov, matrix))
-                    return
-                variances = np.diagonal(matrix, axis1=-2, axis2=-1)
-            std = square_root(as_scale(variances, "A variance in omega"))
-        self.diagonal = Independent(NORMAL, std, "std")
+        self.vanishing: tuple[jax.Array, jax.Array] | None = None
+        if cov is None:
+            self.diagonal = Independent(NORMAL, std, "std")
+            return
+        matrix, self._axes = as_real(cov, "omega"), axes_of(cov)[-1:]
+        if len(axes := axes_of(cov)) == 2 and len(matrix) == matrix.shape[1]:
+            matrix = matrix[column_order(axes[0], axes[1], "The index of omega")]
+        if matrix.ndim >= 2:
+            self.matrix_shape = matrix.shape[-2:]
+            if not _is_diagonal(matrix):
+                factor, singular = factor_covariance(matrix, _epsilon(cov, matrix))
+                self.factor = self._held(factor, matrix, singular)
+                return
+            matrix = np.diagonal(matrix, axis1=-2, axis2=-1)
+        self.diagonal = self._of_variances(matrix)
+
+    @classmethod
+    def _entrywise(cls, variances: Array, axes: Axes) -> "Gaussian":
+        """Independent errors, whose variances have any shape and the labels `axes`."""
+        law = cls(std=1.0)
+        law.diagonal, law._axes = law._of_variances(variances), axes
+        return law
+
+    def _of_variances(self, variances: Array) -> Law:
+        std = square_root(as_scale(variances, "A variance in omega"))
+        return Independent(NORMAL, self._held(std, variances, variances == 0), "std")
+
+    def _held(self, root: Any, variance: Array, vanishes: Any) -> Array:
+        """`root`, with no derivative where `variance` vanishes. `vanishing` carries that one."""
+        if not isinstance(variance, jax.core.Tracer):
+            return root
+        where = jnp.broadcast_to(vanishes, variance.shape).astype(variance.dtype)
+        self.vanishing = where * (variance - lax.stop_gradient(variance)), where
+        return jnp.where(vanishes, lax.stop_gradient(root), root)
+
+    def matched(self, labels: Labels) -> Law:
+        if not self._axes:
+            return super().matched(labels)
+        law = copy.copy(self)
+        law._axes = ()
+        if self.factor is None:
+            (scale,) = jax.tree.leaves(self.diagonal)
+            std = labels.match(scale, self._axes, "omega")
+            law.diagonal = Independent(NORMAL, std, "omega")
+        else:
+            order = labels.match(np.arange(len(self.factor)), self._axes, "omega")
+            std = law.factor = self.factor[order]
+        law.matrix_shape = self.matrix_shape and (len(std), len(std))
+        return law
 
     def components(self, inputs: jax.Array) -> list[Component]:
         shape = np.shape(inputs)
         if self.matrix_shape:
             check_matrix(self.matrix_shape, shape)
-        if self.diagonal is not None:
-            return self.diagonal.components(inputs)
-        assert self.factor is not None
-        check_matrix(self.factor.shape, shape)
-        drawn = (*shape[:-1], self.factor.shape[-1])
-        return [mix(self.factor, Component(NORMAL, drawn, lambda draws: draws, by_row=True))]
+        plain = Component(NORMAL, shape, lambda draws: draws, by_row=len(shape) > 0)
+        if self.factor is None:
+            assert self.diagonal is not None
+            parts = self.diagonal.components(inputs)
+        else:
+            check_matrix(self.factor.shape, shape)
+            drawn = dataclasses.replace(plain, shape=(*shape[:-1], self.factor.shape[-1]))
+            parts = [mix(self.factor, drawn)]
+        if self.vanishing:
+            vanishing = Vanishing(*self.vanishing, is_matrix=self.factor is not None)
+            parts.append(dataclasses.replace(plain, vanishing=vanishing))
+        return parts
 
     def _terms(self, matrix: np.ndarray | None) -> list[Term]:
         if self.diagonal is not None:
@@ -115,5 +162,5 @@ def _is_diagonal(matrix: Array) -> bool:
 
 def _epsilon(given: Any, converted: Array) -> float:
     """The precision in which the user computed a matrix."""
-    dtype = getattr(given, "dtype", converted.dtype)
+    dtype = getattr(as_array(given), "dtype", converted.dtype)
     return float(jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else converted.dtype).eps)

@@ -4,12 +4,14 @@ import numbers
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax.noise._base import Component, Law
+from ccsgd_jax._numerics import axes_of, is_key
+from ccsgd_jax.noise._columns import Columns
 from ccsgd_jax.noise._gaussian import Gaussian
+from ccsgd_jax.noise._law import Law
 from ccsgd_jax.noise._scales import as_real
+from ccsgd_jax.noise._standard import Component
 
 
 class _Listed(Law):
@@ -43,10 +45,6 @@ class _Listed(Law):
 
 def as_laws(omega: Any) -> Any:
     """`omega` as a pytree of laws and None: numbers are variances, and matrices covariances."""
-    if isinstance(omega, jax.core.Tracer) and omega.ndim == 0:
-        # When all of V is this small it acts as a complex step, which gives the derivative with
-        # respect to omega at 0 that the square root would lose.
-        omega = omega + jnp.where(omega == 0, 1e-30, 0) * jnp.ones((), jnp.float32)
 
     def convert(leaf: Any) -> Law:
         if isinstance(leaf, Law):
@@ -72,10 +70,10 @@ def laws_by_leaf(laws: Any, inputs: Any) -> list[Law | None]:
     sequence = isinstance(inputs, list | tuple)
     if isinstance(laws, _Listed):
         laws = laws.prefix() if sequence and len(inputs) == len(laws.values) else laws.array_law()
+    if isinstance(laws, dict) and len(axes := axes_of(inputs)) == 2:
+        laws = _by_name(laws, list(axes[1]))
     if laws is None or isinstance(laws, Law):
-        # Beside real measurements, integers are labels, indices and masks.
-        inexact = [_is_inexact(leaf) for leaf in jax.tree.leaves(inputs)]
-        return [laws if noisy or not any(inexact) else None for noisy in inexact]
+        return [None if is_key(leaf) else laws for leaf in jax.tree.leaves(inputs)]
     structure: Any
     children, structure = jax.tree.flatten(laws, is_leaf=lambda node: node is not laws)
     if sequence and type(laws) in (list, tuple):
@@ -91,6 +89,10 @@ def laws_by_leaf(laws: Any, inputs: Any) -> list[Law | None]:
     return [law for pair in zip(children, subtrees, strict=True) for law in laws_by_leaf(*pair)]
 
 
-def _is_inexact(leaf: Any) -> bool:
-    dtype = leaf.dtype if isinstance(leaf, jax.Array) else np.asarray(leaf).dtype
-    return jnp.issubdtype(dtype, jnp.inexact)
+def _by_name(laws: dict[Any, Any], columns: list[Any]) -> Law:
+    """The law of a table, from the laws of some of its columns."""
+    if unknown := [name for name in laws if columns.count(name) != 1]:
+        raise ValueError(
+            f"omega names {unknown[0]!r}, which is not among the columns {columns[:30]} once."
+        )
+    return Columns([laws.get(name) for name in columns])

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from ccsgd_jax.noise._base import StandardLaw
 from ccsgd_jax.noise._entire import refuse_partner
-from ccsgd_jax.noise._scales import Independent, as_parameter, as_table
+from ccsgd_jax.noise._independent import Independent
+from ccsgd_jax.noise._scales import as_parameter, as_table
 from ccsgd_jax.noise._series import from_cumulants
+from ccsgd_jax.noise._standard import StandardLaw
 
 ASYMMETRIC = "it is asymmetric, so 1 / M_U is not even, as a real characteristic function must be"
 NOT_ENTIRE = "its moment generating function is not finite everywhere"

@@ -1,5 +1,6 @@
 """Gaussian error of unknown size, cancelled with the differences between repeated readings."""
 
+import dataclasses
 import functools
 import operator
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._numerics import when_positive
-from ccsgd_jax.noise._base import Component, Law
-from ccsgd_jax.noise._estimates import estimate_from_replicates, readings_axis
+from ccsgd_jax._compat import on_one_device
+from ccsgd_jax._numerics import guard
+from ccsgd_jax.noise._estimates import Pooled, estimate_from_replicates, readings_axis
 from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
+from ccsgd_jax.noise._law import Law
 from ccsgd_jax.noise._scales import mix
+from ccsgd_jax.noise._standard import Component
 
 
 class _Readings(NamedTuple):
@@ -85,7 +88,7 @@ class Replicates(Law):
         by_row = len(seen) > 1 or readings_axis(self.axis, np.shape(inputs)) > 0
 
         def spread(draws: jax.Array) -> jax.Array:
-            return _partner(readings, draws, borrows).reshape(seen) + checked
+            return _partner(readings, draws, borrows).reshape(seen) * checked
 
         shape = (rows if by_row else 1, count + borrows)
         parts = [Component(NORMAL, shape, spread, by_row, linear=False)]
@@ -108,17 +111,15 @@ class Replicates(Law):
         return Replicates(self.axis, pooled=pooled, independent=self.independent)
 
     def _pooled_over_axes(self, inputs: jax.Array) -> Law:
-        readings = self._read(inputs)
-        freedom = np.asarray(readings.paired.sum(axis=(0, 1)) - (~readings.lone).sum(axis=(0, 1)))
-        if not freedom.all():
+        values = np.moveaxis(np.asarray(inputs, float), self.axis, 1)
+        pooled = Pooled.of(values.reshape(*values.shape[:2], -1), self.independent)
+        if not pooled.freedom.sum(axis=0).all():
             return self
-        residuals = np.asarray(readings.residuals * readings.paired) / np.sqrt(freedom)
         if self.independent:
-            std = np.sqrt((residuals**2).sum(axis=(0, 1))).reshape(self._seen_shape(inputs)[1:])
+            std = np.sqrt(pooled.variances).reshape(values.shape[2:])
             return Replicates(self.axis, pooled=Gaussian(std=std), independent=True)
-        # Unlike the covariance of a large image, this root is never larger than the data.
-        law, used = Replicates(self.axis), np.asarray(readings.paired)[..., 0]
-        law.factor = np.transpose(np.linalg.qr(residuals[used], mode="r"))
+        law = Replicates(self.axis)
+        law.factor = pooled.root
         return law
 
     def _seen_shape(self, inputs: jax.Array) -> tuple[int, ...]:
@@ -152,10 +153,10 @@ def _summarise(values: jax.Array) -> _Readings:
 
 
 def _check_enough(readings: _Readings, borrows: bool) -> jax.Array:
-    """Raises, when the values are known, if a row cannot be corrected. Returns a zero to use."""
+    """Refuses a row that cannot be corrected. Returns a guard's factor."""
     empty = ~readings.weights.any(axis=1).all()
     stranded = borrows and ~_can_borrow(readings).all()
-    return when_positive(jnp.where(empty, 2, stranded), _refuse)
+    return guard(jnp.where(empty, 2, stranded), _refuse, on_one_device)
 
 
 def _refuse(code: float) -> None:
@@ -221,4 +222,4 @@ def _averaged(part: Component, weights: jax.Array, seen: tuple[int, ...]) -> Com
     def spread(variables: jax.Array) -> jax.Array:
         return (weights.astype(variables.dtype) * part.spread(variables)).sum(axis=1).reshape(seen)
 
-    return Component(part.standard, part.shape, spread, by_row=len(seen) > 0)
+    return dataclasses.replace(part, spread=spread, by_row=len(seen) > 0, entrywise=False)

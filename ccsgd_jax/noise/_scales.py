@@ -1,28 +1,27 @@
-"""Checking the scales of laws, and laws that are a scale times independent variables."""
+"""The scales and matrices of laws: their checks, and how they act on variables."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax.noise._base import Component, Law, StandardLaw, Term
+from ccsgd_jax._numerics import as_floats
+from ccsgd_jax.noise._standard import Component
 
 Array = np.ndarray | jax.Array
 
 
 def as_real(value: Any, name: str) -> Array:
     """`value` as finite float64 NumPy or, if it is traced, as floats that are finite or NaN."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    try:
-        array: Any = jnp.asarray(value) if traced else np.asarray(value)
-        if array.dtype.kind in "cSUmM" or value is None:
-            raise TypeError(f"got {value!r}")
-        array = array.astype(jnp.result_type(array, jnp.float32) if traced else np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be a real number or a rectangular array of them: {error}"
-        ) from None
+    array: Any
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        if jnp.iscomplexobj(array := jnp.asarray(value)):
+            raise ValueError(f"{name} must hold real numbers, but is complex.")
+        array = array.astype(jnp.result_type(array, jnp.float32))
+    else:
+        array = as_floats(value, name)
     if array.size == 0:
         raise ValueError(f"{name} is empty. Use 0 or None for inputs without error.")
     return demand(array, abs(array) < np.inf, f"{name} must be finite, but has NaN or infinity.")
@@ -77,41 +76,6 @@ def place_columns(values: jax.Array, columns: tuple[int, ...], width: int) -> ja
     return jnp.take(values, source, axis=-1, mode="fill", fill_value=0)
 
 
-class Independent(Law):
-    """An independent error on each entry: `scale` times a `standard` variable."""
-
-    _children = ("scale",)
-    _static = ("standard", "columns")
-
-    def __init__(self, standard: StandardLaw, scale: Any, name: str) -> None:
-        self.standard = standard
-        self.scale = as_scale(scale, name)
-        self.columns = noisy_columns(self.scale)
-
-    def components(self, inputs: jax.Array) -> list[Component]:
-        shape = np.shape(inputs)
-        check_broadcast(np.shape(self.scale), shape)
-        if self.columns == ():
-            return []
-        columns = self.columns if len(shape) > 1 else None  # A lone axis counts rows.
-
-        def spread(variables: jax.Array) -> jax.Array:
-            if columns:
-                variables = place_columns(variables, columns, shape[-1])
-            return variables * jnp.asarray(self.scale, variables.dtype)
-
-        drawn = (*shape[:-1], len(columns)) if columns else shape
-        return [Component(self.standard, drawn, spread, by_row=len(shape) > 0)]
-
-    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
-        scale = np.asarray(self.scale, float)
-        if self.columns == ():
-            return []
-        return [
-            (self.standard, scale[..., None] if matrix is None else scale_columns(matrix, scale))
-        ]
-
-
 def scale_columns(matrix: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """`matrix` times the diagonal matrix of `scale`."""
     return matrix * np.atleast_1d(scale)[..., None, :]
@@ -154,7 +118,7 @@ def mix(matrix: Array, part: Component) -> Component:
         return jnp.einsum("...k,...dk->...d", part.spread(variables), mixing, precision="highest")
 
     by_row = part.by_row and len(part.shape) > 1
-    return Component(part.standard, part.shape, spread, by_row, part.linear)
+    return dataclasses.replace(part, spread=spread, by_row=by_row, entrywise=False)
 
 
 def check_matrix(matrix: tuple[int, ...], inputs: tuple[int, ...]) -> None:

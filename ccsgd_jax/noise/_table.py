@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from ccsgd_jax._numerics import axes_of, labels_of
 from ccsgd_jax.noise._admissibility import CustomLaw
+from ccsgd_jax.noise._independent import Independent
 from ccsgd_jax.noise._partnerless import ASYMMETRIC, check_centred
-from ccsgd_jax.noise._scales import Independent, as_table
+from ccsgd_jax.noise._scales import as_table
 
 # Tables that are this close to symmetric were meant to be, and were rounded to single precision.
 _ROUNDING = 1e-6
@@ -72,8 +74,10 @@ class Table(Independent):
 
     def __init__(self, values: Any, probabilities: Any = None) -> None:
         points = as_table(values, "values")
-        equal = np.full(len(points), 1 / len(points))
-        chances = equal if probabilities is None else as_table(probabilities, "probabilities")
+        chances = np.full(len(points), 1 / len(points))
+        if probabilities is not None:
+            chances = as_table(probabilities, "probabilities")
+            chances = labels_of([values]).match(chances, axes_of(probabilities), "probabilities")
         if chances.shape != points.shape or chances.min() < 0 or abs(chances.sum() - 1) > 1e-5:
             raise ValueError(
                 f"Give {len(points)} non-negative probabilities that sum to 1, one for each "

@@ -126,7 +126,7 @@ class Exact(Rule):
         return Nodes(len(weights), at, random=False)
 
 
-@functools.cache
+@functools.lru_cache
 def _line(standard: StandardLaw, degree: int, dimension: int) -> tuple[np.ndarray, np.ndarray]:
     """The non-zero complex nodes and the weights of a rule with one variable's inverse moments."""
     if degree > 3 and standard.why_no_partner is None:

@@ -52,7 +52,7 @@ class MonteCarlo(Rule):
         return Nodes(self.m, at)
 
 
-@functools.cache
+@functools.lru_cache
 def _roots_of_unity(standard: StandardLaw, degree: int) -> list[np.ndarray]:
     """Tables whose independent uniform picks sum to an X with E (U + X)^k = 0 up to `degree`.
 

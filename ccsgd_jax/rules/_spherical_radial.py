@@ -100,7 +100,7 @@ class SphericalRadial(Rule):
         return Nodes(1 + math.prod(grid), at)
 
 
-@functools.cache
+@functools.lru_cache
 def _sphere(d: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
     """A rule on the unit sphere, with one point of each opposite pair."""
     if degree == 3 or d == 1:

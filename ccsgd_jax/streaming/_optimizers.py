@@ -11,7 +11,14 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from ccsgd_jax._averaging import AverageState, newest_share, start_average
-from ccsgd_jax._numerics import as_parameters, is_float, require, require_non_negative
+from ccsgd_jax._numerics import (
+    as_parameters,
+    combine,
+    is_float,
+    partition,
+    require,
+    require_non_negative,
+)
 from ccsgd_jax._running import Running, add, move_towards, start_at
 from ccsgd_jax._transform import complex_correction
 from ccsgd_jax.schedules import inverse_time
@@ -109,7 +116,7 @@ def plug_in(
 
         def flat_gradient(flat: jax.Array, given: optax.Updates = updates) -> tuple[jax.Array, Any]:
             result = correction.update(
-                given, state.correction, _filled(unravel(flat), params), **batch
+                given, state.correction, combine(unravel(flat), params), **batch
             )
             return ravel_pytree(_weights(result[0]))[0], result
 
@@ -226,14 +233,7 @@ def _exact_correction(
 
 def _weights(params: optax.Params) -> optax.Params:
     """The leaves that are trained, with None for the others."""
-    return jax.tree.map(lambda x: x if is_float(x) else None, as_parameters(params))
-
-
-def _filled(weights: optax.Params, tree: optax.Params) -> optax.Params:
-    """The inverse of `_weights`: `tree` supplies the leaves that are not trained."""
-    return jax.tree.map(
-        lambda new, old: old if new is None else new, weights, tree, is_leaf=lambda x: x is None
-    )
+    return partition(as_parameters(params), is_float)[0]
 
 
 def _checked_weights(params: optax.Params) -> optax.Params:
@@ -258,7 +258,7 @@ def _descend(
     size, weights = inverse_time(c, gamma, alpha)(total.value), _weights(params)
     # Late steps fall below the iterate's last place. They are saved up, or it would stop short.
     iterate = add(Running(weights, owed), optax.tree.scale(-size, _weights(gradient)))
-    step = _filled(optax.tree.sub(iterate.value, weights), gradient)
+    step = combine(optax.tree.sub(iterate.value, weights), gradient)
     total = add(total, 1.0)
     terms = jnp.maximum(total.value - burn_in, 1)
     average = move_towards(average, iterate.value, newest_share(terms, power))

@@ -13,7 +13,8 @@ from scipy import optimize, stats
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import losses, noise
-from ccsgd_jax._inference._solver._layout import flatten, in_float64
+from ccsgd_jax._inference._solver import FlatParams
+from ccsgd_jax._numerics import as_array
 
 
 def line(p, w, y):
@@ -127,10 +128,10 @@ def test_pytrees_integers_and_static_arguments(rng):
 
 
 def test_ragged_parameters_rows_as_tuples_and_nullable_frames():
-    assert flatten([0, [1, 2]])[2] == ["0", "1[0]", "1[1]"]
-    assert in_float64([(1, 2), (3, 4)]).shape == (2, 2)
+    assert FlatParams.of([0, [1, 2]]).names == ["0", "1[0]", "1[1]"]
+    assert as_array([(1, 2), (3, 4)]).shape == (2, 2)
     readings = pd.DataFrame({"first": [1, 2], "second": [0.5, None]}).convert_dtypes()
-    assert_allclose(in_float64(readings), [[1, 0.5], [2, np.nan]])
+    assert_allclose(as_array(readings), [[1, 0.5], [2, np.nan]])
 
 
 def test_a_module_keeps_its_settings(rng):

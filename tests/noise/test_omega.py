@@ -23,7 +23,7 @@ MAP = np.array([[1.0, 0], [2, -1], [0, 3]])
 
 def parts(omega, shape=(2, 3)):
     (law,) = laws_by_leaf(as_laws(omega), np.zeros(shape))
-    return law.components(np.zeros(shape))
+    return [part for part in law.components(np.zeros(shape)) if not part.vanishing]
 
 
 def covariance(omega, shape=(2, 3)):
@@ -161,8 +161,8 @@ def test_prefixes_and_integer_leaves():
     assert variances([1, 4], {"a": x}) == [[1, 4]]
     assert variances(((1, 2), (3, 4)), [x, x]) == [[1, 2], [3, 4]]
     assert variances(((1, 2), (3, 4)), [x, (x, x)]) == [[1, 2], 3, 4]
-    assert variances({"a": (1, None), "b": 2}, {"a": [x, x], "b": (x, ids)}) == [1, None, 2, None]
-    assert variances(1, (x, ids, ids > 0)) == [1, None, None]
+    assert variances({"a": (1, None), "b": 2}, {"a": [x, x], "b": (x, ids)}) == [1, None, 2, 2]
+    assert variances(1, (x, ids, ids > 0, jax.random.key(0))) == [1, 1, 1, None]
     assert variances((None, 1), (x, ids)) == [None, 1]
     assert variances(1, ids) == [1]
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._inference._solver import Box, as_floats
-from ccsgd_jax._numerics import require, require_non_negative
+from ccsgd_jax._inference._solver import Box
+from ccsgd_jax._numerics import Labels, aligned, as_floats, axes_of, require, require_non_negative
 from ccsgd_jax.noise import Columns, Gaussian, Law
 
 
@@ -45,9 +45,10 @@ class Curve:
         return weights * (jnp.reshape(self.f(inputs, *params), len(x)) - y) ** 2
 
 
-def read_points(x: Any, y: Any, x_err: Any) -> tuple[np.ndarray, np.ndarray, Law, bool]:
+def read_points(x: Any, y: Any, x_err: Any, rows: Labels) -> tuple[Any, np.ndarray, Law, bool]:
     """x with its rows first, y, its error's law, and whether the user's x has its rows last."""
-    x, y = as_floats(x, "x"), as_floats(y, "y")
+    labels = Labels.of(x, rows) if axes_of(x) else rows
+    x, y = (as_floats(aligned(v, rows, (), name), name) for name, v in (("x", x), ("y", y)))
     if y.ndim != 1:
         raise ValueError(f"y must be one-dimensional, but has the shape {y.shape}.")
     replicates = isinstance(x_err, Law) and x_err.reads_replicates
@@ -61,7 +62,8 @@ def read_points(x: Any, y: Any, x_err: Any) -> tuple[np.ndarray, np.ndarray, Law
         require("x", x, np.isfinite, "finite (drop the points with missing values)")
     rows_last = x.ndim == 2 and x.shape[1] == len(y) and not replicates
     x = np.ascontiguousarray(x.T if rows_last else x)
-    return x, y, _law(x_err, x.shape, rows_last), rows_last or x.ndim == 3
+    labels = labels._replace(shape=x.shape[:1] + x.shape[1 + replicates :])
+    return x, y, _law(x_err, labels, rows_last), rows_last or x.ndim == 3
 
 
 def off_the_origin(x: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -76,21 +78,22 @@ def off_the_origin(x: np.ndarray, variances: np.ndarray) -> np.ndarray:
     return np.where(stuck, 1e-60 * np.abs(columns).max(axis=0), columns).reshape(x.shape)
 
 
-def _law(x_err: Any, shape: tuple[int, ...], rows_last: bool) -> Law:
+def _law(x_err: Any, labels: Labels, rows_last: bool) -> Law:
+    shape = labels.shape
     if isinstance(x_err, Law):
-        return x_err
+        return x_err.matched(labels)
     if len(shape) == 1:
-        return Gaussian(std=read_errors(x_err, "x_err", shape[0]))
+        return Gaussian(std=read_errors(x_err, "x_err", labels))
     if isinstance(x_err, tuple | list) and len(x_err) == shape[1]:
-        entries = [0.0 if entry is None else entry for entry in x_err]
-        if any(isinstance(entry, Law) for entry in entries):
-            laws = [_law(entry, shape[:1], False) for entry in entries]
+        one_input = labels._replace(shape=shape[:1], columns=None)
+        if any(isinstance(entry, Law) for entry in x_err):
+            laws = [_law(entry, one_input, False) for entry in x_err]
             return Columns(jax.tree.map(lambda a: a[:, None] if a.ndim == 1 else a, laws))
-        return Gaussian(std=np.column_stack([read_errors(e, "x_err", shape[0]) for e in entries]))
-    std = as_floats(x_err, "x_err")
+        return Gaussian(std=np.column_stack([read_errors(e, "x_err", one_input) for e in x_err]))
+    std = labels.match(as_floats(x_err, "x_err"), axes_of(x_err), "x_err")
     require_non_negative(x_err=std)
-    std = std.T if rows_last else std
-    if std.shape not in ((), shape[1:], (1, shape[1]), shape):
+    std = std.T if rows_last and not axes_of(x_err) else std
+    if std.shape not in ((), shape[1:], (1, shape[1]), (shape[0], 1), shape):
         raise ValueError(
             f"For {shape[1]} inputs, x_err must be one SD, one entry for each input, or an array "
             f"shaped like x, but it has the shape {np.shape(x_err)}."
@@ -98,9 +101,10 @@ def _law(x_err: Any, shape: tuple[int, ...], rows_last: bool) -> Law:
     return Gaussian(std=std)
 
 
-def read_errors(errors: Any, name: str, rows: int) -> np.ndarray:
+def read_errors(errors: Any, name: str, labels: Labels) -> np.ndarray:
     """One SD for each point."""
-    std = as_floats(0.0 if errors is None else errors, name)
+    rows, std = labels.shape[0], as_floats(0.0 if errors is None else errors, name)
+    std = labels.match(std, axes_of(errors), name)
     require_non_negative(**{name: std})
     if std.shape not in ((), (1,), (rows,)):
         raise ValueError(
@@ -108,6 +112,12 @@ def read_errors(errors: Any, name: str, rows: int) -> np.ndarray:
             f"{std.shape}."
         )
     return np.broadcast_to(std, rows)
+
+
+def _by_name(values: Any, what: str, names: list[str]) -> np.ndarray:
+    """A value for each parameter. Those of a Series are matched to the names that `f` gives."""
+    axes = axes_of(values) if names else ()
+    return Labels((1, len(names)), columns=names).match(as_floats(values, what), axes, what)
 
 
 def read_parameters(
@@ -119,7 +129,7 @@ def read_parameters(
         for parameter in inspect.signature(f).parameters.values()
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ][1:]
-    start = np.ones(len(positional)) if p0 is None else as_floats(p0, "p0").ravel()
+    start = np.ones(len(positional)) if p0 is None else _by_name(p0, "p0", positional).ravel()
     try:
         inspect.signature(f).bind(None, *start)
     except TypeError as error:
@@ -128,9 +138,9 @@ def read_parameters(
         ) from None
     if hasattr(bounds, "lb"):
         bounds = bounds.lb, bounds.ub
+    limits = [_by_name(b, "bounds", positional[: len(start)]) for b in bounds or Box()]
     try:
-        limits = [np.broadcast_to(as_floats(b, "bounds"), start.shape) for b in bounds or Box()]
-        lower, upper = limits
+        lower, upper = (np.broadcast_to(b, start.shape) for b in limits)
     except ValueError:
         raise ValueError(
             f"bounds must be (lower, upper), each one number or {len(start)} of them."

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ccsgd_jax._continuation import NotAnalyticError
+from ccsgd_jax._data import BoundLoss, Dataset, cluster_codes, cluster_labels
 from ccsgd_jax._inference._curve._arguments import (
     Curve,
     off_the_origin,
@@ -16,28 +17,24 @@ from ccsgd_jax._inference._curve._arguments import (
     read_parameters,
     read_points,
 )
-from ccsgd_jax._inference._curve._weights import Tangent, Variances, inverse_variances, tangent
+from ccsgd_jax._inference._curve._weights import LeastSquares, Variances, inverse_variances, tangent
 from ccsgd_jax._inference._plots import Points
 from ccsgd_jax._inference._prediction import TreeModel
 from ccsgd_jax._inference._result import FitResult
 from ccsgd_jax._inference._solver import (
-    Box,
+    FlatParams,
     LossEquations,
-    Objective,
-    Rows,
+    bind_flat,
     candidate_rules,
-    cluster_codes,
+    descend,
     estimator_name,
-    flatten,
-    gather_rows,
     lone_readings,
     minimise,
     sandwich,
     solve_checked,
-    trace,
 )
-from ccsgd_jax._numerics import require_non_negative
-from ccsgd_jax.noise import Law, row_covariances
+from ccsgd_jax._numerics import column_names, is_list_of_numbers, labels_of, require_non_negative
+from ccsgd_jax.noise import row_covariances
 
 # Any weights give a consistent fit, so they need not be iterated far.
 _REWEIGHTINGS = 5
@@ -87,28 +84,29 @@ def curve_fit(
         >>> print(result.naive.round(1), result.params.round(1))
         [1.8 1. ] [2.  1.2]
     """
-    x, y, law, rows_last = read_points(x, y, x_err)
-    known = read_errors(y_err, "y_err", len(y)) ** 2
+    given = [jax.tree.leaves(v, is_list_of_numbers) for v in (x, (y, y_err, x_err, cluster))]
+    labels = labels_of(given[0], given[1], np.shape(y)[:1])
+    columns = column_names(x)
+    x, y, law, rows_last = read_points(x, y, x_err, labels)
+    known = read_errors(y_err, "y_err", labels) ** 2
     start, box, names = read_parameters(f, p0, bounds)
     require_non_negative(scatter=scatter or 0)
-    codes, curve = cluster_codes(cluster, len(y)), Curve(f, rows_last)
+    codes = None if cluster is None else cluster_codes(cluster_labels(cluster, labels))
+    curve, flat = Curve(f, rows_last), FlatParams.of(start)
     with jax.enable_x64(True):
-        start, layout, _ = flatten(start)
-        rows = gather_rows(x, (), law)
-        variances = Variances(known, row_covariances(rows.tree[0][0], x), scatter)
+        variances = Variances(known, row_covariances(law.for_data(x), x), scatter)
         by_input = np.diagonal(variances.of_x, axis1=1, axis2=2)
-        if not law.reads_replicates and (moved := off_the_origin(x, by_input)) is not x:
-            x, rows = moved, gather_rows(moved, (), law)
-        model = functools.partial(tangent, trace(curve, layout, start, rows, f), rows)
+        x = x if law.reads_replicates else off_the_origin(x, by_input)
+        data = functools.partial(Dataset.read, x, omega=law, float64=True)
+        points = data(())
+        model = functools.partial(tangent, bind_flat(curve, flat, points, inner=f), points)
         weights = inverse_variances(known)
-        theta = _least_squares(model, y, weights, start, box)
-        objective, extra = _traced_loss(curve, x, y, law, start, by_input)
+        theta = descend(LeastSquares(model, y, weights), start, box)
+        loss, extra = _traced_loss(curve, data, y, flat, x, by_input)
         weighting = variances.reweigh(model(theta), ~box.touches(theta), weights, y)
         for _ in range(_REWEIGHTINGS):
             weights = weighting.weights
-            candidates = candidate_rules(
-                objective, gather_rows(x, (y, weights, *extra), law), start
-            )
+            candidates = candidate_rules(loss, data((y, weights, *extra)), start)
             naive = minimise(candidates[0].equations, theta, box, names)
             root, theta = solve_checked(candidates, naive, box), naive.theta
             assert isinstance(root.equations, LossEquations)
@@ -125,7 +123,7 @@ def curve_fit(
     return FitResult(
         root,
         uncertainty,
-        TreeModel(names, layout, curve.predict),
+        TreeModel(names, flat, curve.predict, columns),
         naive.theta,
         estimator_name(root, "weighted least squares"),
         scatter=weighting.scatter,
@@ -134,53 +132,25 @@ def curve_fit(
 
 
 def _traced_loss(
-    curve: Curve, x: np.ndarray, y: np.ndarray, law: Law, start: np.ndarray, by_input: np.ndarray
-) -> tuple[Objective, tuple[Any, ...]]:
+    curve: Curve,
+    data: Callable[..., Dataset],
+    y: np.ndarray,
+    flat: FlatParams,
+    x: np.ndarray,
+    by_input: np.ndarray,
+) -> tuple[BoundLoss, tuple[Any, ...]]:
     """The weighted loss, and the arguments that it takes after y and the weights.
 
     `by_input` holds the error variances, with a column for each input.
     """
-
-    def traced(loss: Callable[..., Any], *extra: Any) -> tuple[Objective, Rows]:
-        rows = gather_rows(x, (y, np.ones(len(y)), *extra), law)
-        return trace(loss, flatten(start)[1], start, rows, curve.f), rows
-
-    objective, rows = traced(curve.loss)
+    loss = bind_flat(curve.loss, flat, points := data((y, y)), inner=curve.f)
     exact = np.flatnonzero(~by_input.any(axis=0)).tolist()
     if exact and curve.rows_last and x.ndim == 2:
         try:
-            candidate_rules(objective, rows, start)
+            candidate_rules(loss, points, flat.start)
         except NotAnalyticError:
             columns = {position: x[:, position] for position in exact}
             with contextlib.suppress(TypeError, AttributeError):  # f may need a true array.
-                return traced(curve.loss_apart, columns)[0], (columns,)
-    return objective, ()
-
-
-def _least_squares(
-    model: Callable[[np.ndarray], Tangent],
-    y: np.ndarray,
-    weights: np.ndarray,
-    start: np.ndarray,
-    box: Box,
-) -> np.ndarray:
-    """SciPy's own search, so that starting values that work there find the same minimum here."""
-    from scipy.optimize import least_squares
-
-    root_weights, latest = np.sqrt(weights), {}
-
-    def residuals(theta: np.ndarray) -> np.ndarray:
-        latest[0] = theta.copy(), model(theta)
-        return root_weights * (latest[0][1].values - y)
-
-    def jacobian(theta: np.ndarray) -> np.ndarray:
-        if not np.array_equal(theta, latest[0][0]):
-            residuals(theta)
-        return root_weights[:, None] * latest[0][1].by_params
-
-    if not (np.isfinite(residuals(start)).all() and np.isfinite(jacobian(start)).all()):
-        return start  # `minimise` explains.
-    method = "trf" if np.isfinite(np.array(box)).any() else "lm"
-    with np.errstate(all="ignore"):
-        found = least_squares(residuals, start, jacobian, box, method, x_scale="jac", gtol=1e-14)
-    return found.x
+                apart = bind_flat(curve.loss_apart, flat, data((y, y, columns)), inner=curve.f)
+                return apart, (columns,)
+    return loss, ()

@@ -4,13 +4,15 @@ A weight that depended on a point's own measured x would be correlated with its 
 the fit. So the curve's squared slope is averaged over all points that have error.
 """
 
-import functools
+import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ccsgd_jax._inference._solver import Chunk, Objective, Rows, chunk_size, compiled
+from ccsgd_jax._data import Arrays, BoundLoss, Dataset, agree, chunk_size, chunks, compiled
+from ccsgd_jax._inference._solver import Evaluation
 
 _POINTS_INTERACT = (
     "The value of f at one point depends on the other points, as with x.mean(), x[0] or cumsum. "
@@ -40,31 +42,28 @@ class Tangent(NamedTuple):
         return np.minimum(np.einsum("ij,ij->i", q, q), 0.99)
 
 
-def tangent(curve: Objective, rows: Rows, theta: np.ndarray) -> Tangent:
+def tangent(curve: BoundLoss, data: Dataset, theta: np.ndarray) -> Tangent:
     """`curve` has the model itself in the place of a loss."""
-    parts = [_tangent(curve, theta, chunk) for _, chunk in rows.chunks(chunk_size(64 * len(theta)))]
-    table = np.concatenate(parts)[: rows.count]
+    program, size = compiled(_tangent, curve, small=True), chunk_size(64 * len(theta))
+    parts = [program(theta, chunk, data.shared) for _, chunk in chunks(data, size)]
+    table = np.concatenate(parts)[: data.size]
     together, values, by_params, by_inputs = np.split(table, [1, 2, 2 + len(theta)], axis=1)
     # Rounding is measured against the model's terms, which may nearly cancel.
     with np.errstate(all="ignore"):
         size = np.abs(values).max() + np.abs(by_params).max(axis=0) @ np.abs(theta)
-        interact = np.abs(together - values).max() > 1e-5 * size
-    if interact:
+    if not agree(together, values, size):
         raise ValueError(_POINTS_INTERACT)
     return Tangent(values[:, 0], by_params, by_inputs)
 
 
-@functools.partial(compiled, static_argnums=(0,))
-def _tangent(objective: Objective, theta: jax.Array, chunk: Chunk) -> jax.Array:
-    (law,), x, _ = objective.skeleton.merge(chunk.by_row, chunk.shared)
-
+def _tangent(curve: BoundLoss, theta: jax.Array, chunk: Arrays, shared: Arrays) -> jax.Array:
     def point(x: jax.Array) -> jax.Array:
-        at = jax.value_and_grad(lambda theta, x: objective.function(theta, x[None])[0], (0, 1))
+        at = jax.value_and_grad(lambda theta, x: curve.loss_fn(theta, x[None])[0], (0, 1))
         value, (by_params, by_inputs) = at(theta, x)
         return jax.numpy.hstack([value, by_params, by_inputs])
 
-    seen = law.observed(x)
-    return jax.numpy.column_stack([objective.function(theta, seen), jax.vmap(point)(seen)])
+    seen = curve.layout.merge(chunk, shared).observed()
+    return jax.numpy.column_stack([curve.loss_fn(theta, seen), jax.vmap(point)(seen)])
 
 
 class Weighting(NamedTuple):
@@ -138,3 +137,24 @@ def inverse_variances(variances: np.ndarray) -> np.ndarray:
         return np.ones(len(variances))
     weights = positive.min() / np.maximum(variances, positive.min())
     return weights / weights.mean()
+
+
+@dataclasses.dataclass(frozen=True)
+class LeastSquares:
+    """The uncorrected equations with the Gauss-Newton Hessian, which is safer from a far start."""
+
+    model: Callable[[np.ndarray], Tangent]
+    y: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return len(self.y)
+
+    @np.errstate(all="ignore")  # The solver rejects a step that overflows.
+    def evaluate(self, theta: np.ndarray, share: float, basis: np.ndarray) -> Evaluation:
+        at, root = self.model(theta), np.sqrt(self.weights / self.rows)
+        residuals, slopes = root * (at.values - self.y), root[:, None] * at.by_params @ basis
+        scores = residuals[:, None] * slopes
+        meat = self.rows * scores.T @ scores
+        return Evaluation(residuals @ residuals / 2, scores.sum(axis=0), slopes.T @ slopes, meat)

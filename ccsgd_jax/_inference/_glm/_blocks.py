@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ccsgd_jax._inference._glm._columns import NamedColumns
-from ccsgd_jax._inference._solver import Pooled, as_floats
-from ccsgd_jax._numerics import require_non_negative
-from ccsgd_jax.noise import Gaussian, Law, in_order_of, row_covariances, select_rows
+from ccsgd_jax._numerics import as_floats, require_non_negative
+from ccsgd_jax.noise import Gaussian, Law, Pooled, row_covariances, select_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +86,7 @@ def read_omega(omega: Any, table: NamedColumns) -> list[Block]:
             raise ValueError(
                 "A DataFrame as omega is a covariance, with the same labels both ways."
             )
-        omega = {tuple(omega.columns): omega.loc[omega.columns].to_numpy()}
+        omega = {tuple(omega.columns): omega}
     if not isinstance(omega, Mapping | pd.Series):
         raise TypeError(
             "omega must map column names to their errors, as in {'x': 0.25}, but it is of the type "
@@ -119,7 +118,8 @@ def _block(columns: tuple[str, ...], error: Any, table: NamedColumns) -> Block:
             return Block(columns, values, variances=table.numbers(error, f"omega[{columns[0]!r}]"))
         error = as_floats(error, f"omega[{columns[0]!r}]").reshape(())
     try:
-        law = error if isinstance(error, Law) else Gaussian(in_order_of(columns, error))
+        law = error if isinstance(error, Law) else Gaussian(error)
+        law = law.matched(table.labels._replace(shape=values.shape, columns=columns))
         if values.ndim == 1 and any(np.ndim(leaf) > 1 for leaf in jax.tree.leaves(law)):
             values = values[:, None]
         law.components(values)  # type: ignore[arg-type]

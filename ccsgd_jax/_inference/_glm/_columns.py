@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ccsgd_jax._inference._solver import MOST_PARAMETERS, as_floats, check_size
+from ccsgd_jax._inference._solver import MOST_PARAMETERS, check_size
+from ccsgd_jax._numerics import Labels, as_floats
 
 # Text with more distinct values than this, most of which look like numbers, was meant as numbers.
 _MOST_NUMERIC_LEVELS = 20
@@ -27,7 +28,7 @@ class NamedColumns:
             raise ValueError("The data have no rows.")
         self._frame = data
         self.names = [str(name) for name in data.columns]
-        self.index = data.index
+        self.index, self.labels = data.index, Labels((len(data),), data.index)
 
     def __len__(self) -> int:
         return len(self._frame)

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ccsgd_jax._data import cluster_codes, cluster_labels
 from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._columns import NamedColumns
 from ccsgd_jax._inference._glm._families import FAMILIES
 from ccsgd_jax._inference._glm._formula import Formula, is_offset
 from ccsgd_jax._inference._glm._linear import Sample
 from ccsgd_jax._inference._prediction import with_limits
-from ccsgd_jax._inference._solver import check_size, cluster_codes
+from ccsgd_jax._inference._solver import check_size
+from ccsgd_jax._numerics import Labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +113,9 @@ def build_design(
         frame,
         Sample(design, response, offset, weights),
         blocks,
-        cluster_codes(per_row.get("cluster"), len(design)),
+        cluster_codes(cluster_labels(per_row["cluster"], Labels((len(design),))))
+        if "cluster" in per_row
+        else None,
         int(missing.sum()),
         described,
     )

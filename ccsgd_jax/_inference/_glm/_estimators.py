@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from scipy.special import chdtrc
 
+from ccsgd_jax._data import Dataset
 from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._design import Design
 from ccsgd_jax._inference._glm._design_noise import covariances, find_slopes, shared_sources
@@ -21,22 +22,21 @@ from ccsgd_jax._inference._solver import (
     Box,
     Equations,
     FitError,
+    FlatParams,
     LossEquations,
-    Pooled,
     Root,
+    bind_flat,
     candidate_rules,
     estimator_name,
-    flatten,
     follow,
-    gather_rows,
     lone_readings,
     minimise,
+    nudges,
     nuisance,
     sandwich,
     solve_checked,
-    trace,
 )
-from ccsgd_jax.noise import Replicates, is_gaussian
+from ccsgd_jax.noise import Pooled, Replicates, is_gaussian
 
 # An assumption is given up only when the data reject it at this level.
 _SIGNIFICANCE = 1e-3
@@ -151,17 +151,17 @@ class Estimation:
         data["weights"] = 1.0 if sample.weights is None else sample.weights
         columns = [block.columns for block in self.design.blocks]
         loss = TermsLoss(self.terms.evaluator, columns, recipe, self.family.entire)
-        start, layout, _ = flatten(self.ordinary.theta)
+        flat = FlatParams.of(start := self.ordinary.theta)
 
-        def gather(blocks: list[Block]) -> Any:
+        def read(blocks: list[Block]) -> Dataset:
             own = [not pooled and block.readings is not None for block in blocks]
             inputs = [b.readings if o else b.values for b, o in zip(blocks, own, strict=True)]
             laws = [Replicates(axis=1) if o else b.law for b, o in zip(blocks, own, strict=True)]
-            return gather_rows(inputs, (data,), laws)
+            return Dataset.read(inputs, (data,), laws, float64=True)
 
         with jax.enable_x64(True):
-            rows = gather(self.design.blocks)
-            candidates = candidate_rules(trace(loss, layout, start, rows), rows, start)
+            rows = read(self.design.blocks)
+            candidates = candidate_rules(bind_flat(loss, flat, rows), rows, start)
             naive = minimise(
                 candidates[0].equations, start, Box(), self.design.model.names, self.ordinary.basis
             )
@@ -169,7 +169,7 @@ class Estimation:
 
         def rebuild(blocks: list[Block]) -> LossEquations:
             assert isinstance(root.equations, LossEquations)
-            return root.equations.on(gather(blocks))
+            return root.equations.on(read(blocks))
 
         return Solved(root, estimator_name(root, self.family.entire_name), rebuild)
 
@@ -192,7 +192,7 @@ def _dispersion_fits(root: Root) -> bool:
 def _nudged(solved: Solved, blocks: list[Block]) -> Iterator[tuple[np.ndarray, Equations]]:
     for position, block in enumerate(blocks):
         for influence, covariance in (
-            () if block.readings is None else Pooled.of(block.readings).nudges()
+            () if block.readings is None else nudges(Pooled.of(block.readings))
         ):
             changed = [*blocks[:position], block.read_with(covariance), *blocks[position + 1 :]]
             yield influence, solved.rebuild(changed)

@@ -19,10 +19,9 @@ from formulaic.utils.layered_mapping import LayeredMapping
 from formulaic.utils.stateful_transforms import stateful_eval
 
 from ccsgd_jax._continuation import Kind, NotAnalyticError
-from ccsgd_jax._correction import NoisyLoss
+from ccsgd_jax._correction import NoisyLoss, read_batch
 from ccsgd_jax._inference._glm._design import Design
 from ccsgd_jax._inference._glm._formula import is_offset, reads
-from ccsgd_jax.noise import Gaussian
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +110,7 @@ class Terms:
 
         try:
             with jax.enable_x64(True):
-                problem = NoisyLoss(total, Gaussian(1.0), np.ones(()), noisy, (clean,))
+                problem = NoisyLoss(total, np.ones(()), read_batch(1.0, noisy, (clean,)))
         except NotAnalyticError as error:
             raise NotAnalyticError(f"The term {factor.expr} cannot be corrected. {error}") from None
         except Exception as error:  # The factor is the user's code.

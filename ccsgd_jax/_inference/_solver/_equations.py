@@ -10,20 +10,20 @@ class Evaluation(NamedTuple):
     """Means over rows at one point. Derivatives are with respect to φ in θ + basis·φ.
 
     Attributes:
-        loss: the loss, which is read only for the naive fit.
+        loss: the loss, which is read only for the naive fit; None if the scores have none.
         score: the mean of the rows' scores ψ.
         jacobian: its derivative, which need not be symmetric.
         meat: the mean of ψψᵀ.
     """
 
-    loss: float
+    loss: float | None
     score: np.ndarray
     jacobian: np.ndarray
     meat: np.ndarray
 
     @property
     def finite(self) -> bool:
-        return all(np.isfinite(part).all() for part in self)
+        return all(np.isfinite(part).all() for part in self if part is not None)
 
 
 class Equations(Protocol):

@@ -1,7 +1,7 @@
 """The uncorrected fit, from which the correction starts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +66,12 @@ def minimise(
     )
 
 
+def descend(equations: Any, theta: np.ndarray, box: Box) -> np.ndarray:
+    """Where the search for a minimum ends. Only `minimise` says whether that is one."""
+    here = equations.evaluate(theta, 0.0, basis := np.eye(len(theta)))
+    return _descend(equations, theta, here, basis, box)[0] if here.finite else theta
+
+
 def _descend(
     equations: Equations, theta: np.ndarray, here: Evaluation, basis: np.ndarray, box: Box
 ) -> tuple[np.ndarray, Evaluation, np.ndarray, np.ndarray, bool]:
@@ -90,13 +96,20 @@ def _descend(
         curvature = identity + damped * damping * scaled.T @ scaled
         end = newton_step(theta, white.score, curvature, white_basis, box).theta
         trial = equations.evaluate(end, 0.0, basis)
-        better = trial.finite and trial.loss < here.loss
+        better = trial.finite and _rise(here, trial, end - theta, basis) < 0
         if damped:
             damping *= 0.1 if better else 10
         if better:
             theta, here = end, trial
         damped = not better
     return theta, white, white_basis, newton.free, converged
+
+
+def _rise(here: Evaluation, trial: Evaluation, move: np.ndarray, basis: np.ndarray) -> float:
+    """The change of the loss or, where there is none, the scores' integral along the step."""
+    if here.loss is None or trial.loss is None:
+        return (here.score + trial.score) @ np.linalg.solve(basis, move) / 2
+    return trial.loss - here.loss
 
 
 def _diagonal_scale(hessian: np.ndarray) -> np.ndarray:
@@ -107,7 +120,7 @@ def _diagonal_scale(hessian: np.ndarray) -> np.ndarray:
 def _whitening(hessian: np.ndarray) -> np.ndarray:
     """W such that Wᵀ·hessian·W is diagonal, with ±1 wherever the curvature is measurable."""
     scale = _diagonal_scale(hessian)
-    values, vectors = np.linalg.eigh(hessian / scale / scale[:, None])
+    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2 / scale / scale[:, None])
     return vectors / np.sqrt(np.maximum(np.abs(values), _FLOOR)) / scale[:, None]
 
 

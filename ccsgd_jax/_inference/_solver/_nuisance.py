@@ -1,56 +1,28 @@
 """An error covariance that is estimated from replicates, and what that does to a fit."""
 
-import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ccsgd_jax._inference._solver._equations import Equations
 from ccsgd_jax._inference._solver._root import Root
+from ccsgd_jax.noise import Pooled
 
 _NUDGE = 1e-6
 
 
-@dataclasses.dataclass(frozen=True)
-class Pooled:
-    """One reading's error covariance `root @ root.T`, estimated from all rows' replicates.
-
-    Attributes:
-        counts: how many whole readings each row has.
-        deviations: each reading's distance from its row's mean, in units of `root`.
-    """
-
-    root: np.ndarray
-    counts: np.ndarray
-    deviations: np.ndarray
-
-    @classmethod
-    def of(cls, readings: np.ndarray) -> "Pooled":
-        """`readings` has the shape (rows, readings, features), and NaN for what is missing."""
-        whole = ~np.isnan(readings).any(axis=2, keepdims=True)
-        counts = np.maximum(whole.sum(axis=(1, 2)), 1)
-        means = np.where(whole, readings, 0).sum(axis=1, keepdims=True) / counts[:, None, None]
-        deviations = np.where(whole, readings - means, 0)
-        flat = deviations.reshape(-1, readings.shape[2])
-        root = np.transpose(np.linalg.qr(flat, mode="r")) / np.sqrt((counts - 1).sum())
-        lengths = np.maximum(np.linalg.norm(root, axis=1), np.finfo(float).tiny)
-        whitening = np.linalg.pinv(root / lengths[:, None], 1e-7)
-        return cls(root, counts, deviations / lengths @ whitening.T)
-
-    @property
-    def covariance(self) -> np.ndarray:
-        return self.root @ self.root.T
-
-    def nudges(self) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-        """For each free entry: every row's influence on it, and the covariance with it nudged."""
-        freedom = self.counts - 1
-        for a, b in zip(*np.triu_indices(len(self.root)), strict=True):
-            nudged = np.eye(len(self.root))
-            nudged[a, b] = nudged[b, a] = nudged[a, b] + _NUDGE
-            products = (self.deviations[..., a] * self.deviations[..., b]).sum(axis=1)
-            influence = (products - freedom * products.sum() / freedom.sum()) / freedom.mean()
-            yield influence, self.root @ nudged @ self.root.T
+def nudges(pooled: Pooled) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each free entry: every row's influence on it, and the covariance with it nudged."""
+    root, freedom = pooled.root, pooled.freedom[:, 0]
+    lengths = np.maximum(np.linalg.norm(root, axis=1), np.finfo(float).tiny)
+    whitened = pooled.residuals / lengths @ np.linalg.pinv(root / lengths[:, None], 1e-7).T
+    for a, b in zip(*np.triu_indices(len(root)), strict=True):
+        nudged = np.eye(len(root))
+        nudged[a, b] = nudged[b, a] = nudged[a, b] + _NUDGE
+        products = (whitened[..., a] * whitened[..., b]).sum(axis=1)
+        influence = (products - freedom * products.sum() / freedom.sum()) / freedom.mean()
+        yield influence, root @ nudged @ root.T
 
 
 class Nuisance(NamedTuple):

@@ -1,34 +1,30 @@
 """What a loss needs when its inputs are `noise.Replicates`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
-from ccsgd_jax._inference._solver._chunked import Rows
+from ccsgd_jax._data import Dataset
 from ccsgd_jax._inference._solver._equations import Equations
 from ccsgd_jax._inference._solver._loss_equations import LossEquations
-from ccsgd_jax._inference._solver._nuisance import Nuisance, Pooled, nuisance
+from ccsgd_jax._inference._solver._nuisance import Nuisance, nudges, nuisance
 from ccsgd_jax._inference._solver._root import Root
-from ccsgd_jax._inference._solver._setup import gather_rows
-from ccsgd_jax.noise import Gaussian, Replicates, row_covariances
+from ccsgd_jax.noise import Gaussian, Pooled, Replicates, row_covariances
 
 
-def with_known_covariance(rows: Rows) -> Rows | None:
+def with_known_covariance(data: Dataset) -> Dataset | None:
     """The means of any readings, with Gaussian noise of their pooled covariance."""
-    laws, inputs, args = rows.tree
+    laws, inputs, args = data.whole
     leaves, structure = jax.tree.flatten(inputs)
-    positions = [i for i, law in enumerate(laws) if law and law.reads_replicates]
-    for i in positions:
-        (covariance,), leaves[i] = row_covariances(laws[i], leaves[i]), laws[i].observed(leaves[i])
+    replicated = {i: law for i, law in enumerate(laws) if law and law.reads_replicates}
+    for i, law in replicated.items():
+        (covariance,), leaves[i] = row_covariances(law, leaves[i]), law.observed(leaves[i])
         std = np.sqrt(np.diag(covariance)).reshape(leaves[i].shape[1:])
         laws[i] = Gaussian(covariance) if leaves[i].ndim == 2 else Gaussian(std=std)
-    omega = jax.tree.unflatten(structure, laws)
-    return (
-        gather_rows(jax.tree.unflatten(structure, leaves), args, omega, rows.mesh)
-        if positions
-        else None
-    )
+    omega, means = (jax.tree.unflatten(structure, part) for part in (laws, leaves))
+    return Dataset.read(means, args, omega, float64=True) if replicated else None
 
 
 def lone_readings(root: Root) -> Nuisance | None:
@@ -41,18 +37,15 @@ def lone_readings(root: Root) -> Nuisance | None:
 
 
 def _nudged(equations: LossEquations) -> Iterator[tuple[np.ndarray, Equations]]:
-    rows = equations.data
-    laws, inputs, args = rows.tree
+    laws, inputs, args = equations.data.whole
     leaves, structure = jax.tree.flatten(inputs)
-    for position in rows.pooled:
-        law, readings = (
-            laws[position],
-            np.atleast_3d(np.moveaxis(leaves[position], laws[position].axis, 1)),
-        )
+    for position in equations.data.pooled:
+        law: Any = laws[position]
+        readings = np.atleast_3d(np.moveaxis(leaves[position], law.axis, 1))
         width = readings.shape[2]
         groups = [[j] for j in range(width)] if law.independent else [list(range(width))]
         for group in groups:
-            for influence, block in Pooled.of(readings[..., group]).nudges():
+            for influence, block in nudges(Pooled.of(readings[..., group])):
                 covariance = row_covariances(law.pooled, readings[:, 0])[0]
                 covariance[np.ix_(group, group)] = block
                 given = covariance if width > 1 else covariance.item()
@@ -60,4 +53,4 @@ def _nudged(equations: LossEquations) -> Iterator[tuple[np.ndarray, Equations]]:
                 omega = jax.tree.unflatten(
                     structure, [*laws[:position], nudged, *laws[position + 1 :]]
                 )
-                yield influence, equations.on(gather_rows(inputs, args, omega, rows.mesh))
+                yield influence, equations.on(Dataset.read(inputs, args, omega, float64=True))

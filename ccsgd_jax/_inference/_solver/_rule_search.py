@@ -2,22 +2,20 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ccsgd_jax._continuation import Kind
-from ccsgd_jax._correction import CPU_CHUNK, NoisyLoss
-from ccsgd_jax._inference._solver._additivity import Reduction
-from ccsgd_jax._inference._solver._chunked import Chunk, Rows, chunk_size
+from ccsgd_jax._correction import rows_at_once
+from ccsgd_jax._data import Additivity, Arrays, BoundLoss, Dataset, chunk_size, traced
 from ccsgd_jax._inference._solver._equations import FitError
-from ccsgd_jax._inference._solver._loss_equations import LossEquations, batch_loss
+from ccsgd_jax._inference._solver._loss_equations import LossEquations, row_by_row
 from ccsgd_jax._inference._solver._naive import Minimum
 from ccsgd_jax._inference._solver._newton import Box, standard_error
-from ccsgd_jax._inference._solver._objective import Objective
 from ccsgd_jax._inference._solver._replicates import with_known_covariance
 from ccsgd_jax._inference._solver._root import Root, Unsound, follow
 from ccsgd_jax.rules import Exact, Gauss, MonteCarlo, Rule, SphericalRadial
@@ -89,11 +87,9 @@ class LossProfile:
     width: float
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _classify(objective: Objective, theta: jax.Array, chunk: Chunk) -> LossProfile:
+def _classify(loss: BoundLoss, theta: jax.Array, chunk: Arrays, shared: Arrays) -> LossProfile:
     """Only ever traced, so that JAX caches the answer. A loss with a kink is refused here."""
-    losses, omega, inputs = batch_loss(objective, chunk)
-    problem = NoisyLoss(losses, omega, theta, inputs, (np.ones(_PROBE_ROWS),))
+    problem = row_by_row(loss, theta, chunk, shared, jnp.ones(_PROBE_ROWS), 1.0)
     program = problem.bottleneck.tail if problem.sources and problem.bottleneck else problem.program
     space, width = problem.space, max(program.footprint / _PROBE_ROWS, 1)
     nodes = Exact.evaluations(space) if problem.sources else 1
@@ -102,17 +98,16 @@ def _classify(objective: Objective, theta: jax.Array, chunk: Chunk) -> LossProfi
 
 
 def candidate_rules(
-    objective: Objective, rows: Rows, theta: np.ndarray, reduction: Reduction | None = None
+    loss: BoundLoss, data: Dataset, theta: np.ndarray, additivity: Additivity | None = None
 ) -> list[CheckedRule]:
     """The rules worth trying on a loss, cheapest first."""
-    profile = _classify.eval_shape(objective, theta, rows.blank(_PROBE_ROWS))
+    profile = traced(_classify, loss)(theta, data.blank(_PROBE_ROWS), data.shared).out_info
 
     def under(rule: Rule, nodes: float, seed: int = 0) -> LossEquations:
-        size = chunk_size(len(theta) * (nodes * profile.width + len(theta) + rows.width))
+        size = chunk_size(len(theta) * (nodes * profile.width + len(theta) + data.width))
         # A chunk that fits the cache is not split into a loop over nodes, which is slower.
-        while size > 256 and CPU_CHUNK / 256 >= nodes * profile.width > CPU_CHUNK / size:
-            size //= 2
-        return LossEquations(objective, rows, reduction or Reduction(), rule, size, seed)
+        size = rows_at_once(nodes * profile.width, size)
+        return LossEquations(loss, data, additivity or Additivity(), rule, size, seed)
 
     d, candidates = profile.dimension, []
     if not profile.only_draws:
@@ -126,13 +121,13 @@ def candidate_rules(
             # Eight nodes reach 4.1 SDs, and four only 2.3.
             candidates.insert(1, CheckedRule(under(Gauss(4), 2), under(Gauss(3), 2), cautious=True))
     unbiased, witnesses = profile.kind <= Kind.EXPONENTIAL, []
-    if not unbiased and (known := with_known_covariance(rows)):
+    if not unbiased and (known := with_known_covariance(data)):
         # Two readings have one contrast, so two sets of draws would agree even at a pole.
-        twin = dataclasses.replace(objective, skeleton=known.skeleton)
+        twin = dataclasses.replace(loss, layout=known.layout)
         unbiased = True
         witnesses = [
             candidate
-            for candidate in candidate_rules(twin, known, theta, reduction)
+            for candidate in candidate_rules(twin, known, theta, additivity)
             if not candidate.cautious
         ]
     for repeats in () if candidates and not unbiased else (1, 8) if witnesses else (1, 8, 64):

@@ -1,6 +1,6 @@
 """The sandwich covariance of a root."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,28 +18,6 @@ class Uncertainty(NamedTuple):
     factor: np.ndarray
     dof: int
     clusters: int | None
-
-
-def cluster_codes(cluster: Any, rows: int) -> np.ndarray | None:
-    """Number the clusters from 0."""
-    if cluster is None:
-        return None
-    labels = np.asarray(cluster)
-    if labels.shape != (rows,):
-        raise ValueError(
-            f"cluster needs one label for each of the {rows} rows, but has shape {labels.shape}."
-        )
-    try:
-        if (labels != labels).any():
-            raise TypeError
-        distinct, codes = np.unique(labels, return_inverse=True)
-    except TypeError:
-        raise ValueError(
-            "cluster has missing labels, or labels of mixed types. Drop or relabel those rows."
-        ) from None
-    if len(distinct) < 2:
-        raise ValueError("cluster has only one label. Clustered errors need many clusters.")
-    return codes
 
 
 def sandwich(

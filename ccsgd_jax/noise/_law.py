@@ -1,4 +1,4 @@
-"""What the rest of the package needs to know about an error law."""
+"""The law of an error, and sums and multiples of laws."""
 
 import abc
 import dataclasses
@@ -11,74 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from ccsgd_jax._numerics import Axes, Labels, axes_of
+from ccsgd_jax.noise._scales import as_real, check_broadcast, noisy_columns, scale_columns
 from ccsgd_jax.noise._series import from_cumulants, to_cumulants
-
-
-class StandardLaw(abc.ABC):
-    """A fixed, centred law of one real variable U. Hashable, and never traced."""
-
-    @abc.abstractmethod
-    def moments(self, order: int) -> np.ndarray:
-        """E U^k for k = 0, ..., order."""
-
-    @abc.abstractmethod
-    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        """Independent draws of V, whose characteristic function is 1 / M_U."""
-
-    @abc.abstractmethod
-    def partner_rule(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ascending nodes and the weights of the Gauss rule for V."""
-
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        """Independent draws of U."""
-        raise ValueError(
-            "This law cannot be sampled from what is known of it. To simulate its errors, give "
-            "its probabilities to noise.Table."
-        )
-
-    def mgf(self, s: np.ndarray) -> np.ndarray:
-        """E exp(sU). Where it is finite everywhere, `s` may be complex."""
-        raise ValueError("A few moments do not determine an MGF. Use noise.FromMGF or noise.Table.")
-
-    @property
-    def why_no_partner(self) -> str | None:
-        """The reason that V does not exist, as a clause for an error message; else None."""
-        return None
-
-    @property
-    def tail_rate(self) -> float:
-        """E exp(sV) is finite exactly when |s| is below this."""
-        return math.inf
-
-    def inverse_moments(self, order: int) -> np.ndarray:
-        """The moments of a formal X that makes those of U + X vanish. X = iV if V exists."""
-        moments, inverse = self.moments(order), [1.0]
-        for n in range(1, order + 1):
-            inverse.append(-sum(math.comb(n, k) * moments[n - k] * inverse[k] for k in range(n)))
-        return np.array(inverse)
-
-
-@dataclasses.dataclass(frozen=True)
-class Component:
-    """One independent summand of the noise on an array: `spread` of i.i.d. `standard` variables.
-
-    Attributes:
-        standard: the law of each variable.
-        shape: the shape of the array of variables.
-        spread: maps that array to one shaped like the observed inputs.
-        by_row: whether `spread` maps row r of the variables to row r of the inputs alone.
-        linear: whether `spread` is linear. If not, it may only be given draws of the partner.
-    """
-
-    standard: StandardLaw
-    shape: tuple[int, ...]
-    spread: Callable[[jax.Array], jax.Array]
-    by_row: bool
-    linear: bool = True
-
-
-# Independent copies of a standard variable, and their coefficients along the last axis.
-Term = tuple[StandardLaw, np.ndarray]
+from ccsgd_jax.noise._standard import Component, Term
 
 
 class Law(abc.ABC):
@@ -100,6 +36,9 @@ class Law(abc.ABC):
     # The attributes that are the pytree's children, and those that are its hashable remainder.
     _children: ClassVar[tuple[str, ...]] = ()
     _static: ClassVar[tuple[str, ...]] = ()
+
+    # The labels that this law's own array came with. They are no part of the pytree.
+    _axes: Axes = ()
 
     # NumPy and pandas then leave `scale * law` to `__rmul__`.
     __array_ufunc__ = None
@@ -155,6 +94,10 @@ class Law(abc.ABC):
         one = np.ones(points.shape[:-1] if joint else points.shape)
         return math.prod((standard.mgf(at).prod(axis=-1) for standard, at in terms), start=one)
 
+    def matched(self, labels: Labels) -> "Law":
+        """This law, with whatever was labelled in the order of inputs that have these labels."""
+        return self._map_laws(lambda law: law.matched(labels))
+
     def for_data(self, inputs: jax.Array) -> "Law":
         """This law, with what it has to estimate taken from a whole data set, not each batch."""
         return self._map_laws(lambda law: law.for_data(inputs))
@@ -174,7 +117,7 @@ class Law(abc.ABC):
     def _draw(self, key: jax.Array, shape: Any, dtype: DTypeLike, partner: bool) -> jax.Array:
         working = jnp.result_type(dtype, jnp.float32)
         inputs = jnp.asarray(shape) if getattr(shape, "ndim", 0) else jnp.zeros(shape, working)
-        parts = self.components(inputs)
+        parts = [part for part in self.components(inputs) if not part.vanishing]
         total = jnp.zeros_like(self.observed(inputs), working)
         for part, subkey in zip(parts, jax.random.split(key, len(parts)), strict=True):
             draw = part.standard.sample_partner if partner else part.standard.sample
@@ -182,16 +125,12 @@ class Law(abc.ABC):
         return total.astype(jax.dtypes.canonicalize_dtype(dtype))
 
     def __add__(self, other: "Law") -> "Law":
-        from ccsgd_jax.noise._algebra import Sum
-
         return Sum(self, other)
 
     def __radd__(self, other: Any) -> "Law":
         return self if isinstance(other, int) and other == 0 else self + other  # sum() starts at 0
 
     def __mul__(self, scale: ArrayLike) -> "Law":
-        from ccsgd_jax.noise._algebra import Scaled
-
         return Scaled(scale, self)
 
     __rmul__ = __mul__
@@ -212,3 +151,87 @@ class Law(abc.ABC):
         law = object.__new__(cls)  # JAX passes placeholders, which `__init__` would refuse.
         vars(law).update(zip(cls._static + cls._children, (*static, *children), strict=True))
         return law
+
+
+def check_law(law: Any) -> Law:
+    """Returns `law`, or raises if it is not one."""
+    if not isinstance(law, Law):
+        raise TypeError(
+            f"Expected a law from ccsgd_jax.noise, but got {law!r}. For a variance or a "
+            "covariance, write noise.Gaussian(cov=...)."
+        )
+    return law
+
+
+class Sum(Law):
+    """`first + second`: the sum of two independent errors."""
+
+    _children = ("first", "second")
+
+    def __init__(self, first: Law, second: Law) -> None:
+        self.first, self.second = check_law(first), check_law(second)
+        if first.reads_replicates and second.reads_replicates:
+            raise ValueError(
+                "Only one term of a sum can be noise.Replicates: it already accounts for all "
+                "the error that differs between readings."
+            )
+
+    @property
+    def reads_replicates(self) -> bool:
+        return self.first.reads_replicates or self.second.reads_replicates
+
+    def observed(self, inputs: jax.Array) -> jax.Array:
+        return self.second.observed(self.first.observed(inputs))
+
+    def components(self, inputs: jax.Array) -> list[Component]:
+        observed = self.observed(inputs)
+        return [
+            part
+            for law in (self.first, self.second)
+            for part in law.components(inputs if law.reads_replicates else observed)
+        ]
+
+    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
+        return self.first._terms(matrix) + self.second._terms(matrix)
+
+
+class Scaled(Law):
+    """`scale * law`: the error times a scale that broadcasts against what the loss sees."""
+
+    _children = ("scale", "law")
+    _static = ("vanishes",)
+
+    def __init__(self, scale: Any, law: Law) -> None:
+        self.scale, self.law = as_real(scale, "The multiplier of a law"), law
+        self.vanishes, self._axes = noisy_columns(self.scale) == (), axes_of(scale)
+
+    def matched(self, labels: Labels) -> Law:
+        if not self._axes:
+            return super().matched(labels)
+        return Scaled(labels.match(self.scale, self._axes, "omega"), self.law.matched(labels))
+
+    @property
+    def reads_replicates(self) -> bool:
+        return self.law.reads_replicates
+
+    def observed(self, inputs: jax.Array) -> jax.Array:
+        return self.law.observed(inputs)
+
+    def components(self, inputs: jax.Array) -> list[Component]:
+        check_broadcast(np.shape(self.scale), np.shape(self.observed(inputs)))
+        parts = self.law.components(inputs)
+        return [] if self.vanishes else [self._scaled(part) for part in parts]
+
+    def _terms(self, matrix: np.ndarray | None) -> list[Term]:
+        scale = np.asarray(self.scale, float)
+        if self.vanishes:
+            return []
+        if matrix is not None:
+            return self.law._terms(scale_columns(matrix, scale))
+        return [(standard, scale[..., None] * sizes) for standard, sizes in self.law._terms(None)]
+
+    def _scaled(self, part: Component) -> Component:
+        def spread(variables: jax.Array) -> jax.Array:
+            return jnp.asarray(self.scale, variables.dtype) * part.spread(variables)
+
+        return dataclasses.replace(part, spread=spread)

@@ -1,0 +1,89 @@
+"""The derivative in a variance that is exactly zero, which its square root cannot carry.
+
+Noise of a small covariance δ changes a mean by ½ tr(δ∇²ℓ), so correcting for it adds −½ tr(δ∇²ℓ).
+That term is 0, and is computed only if someone differentiates by δ.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from ccsgd_jax._continuation import Mode, hoisted
+from ccsgd_jax._correction._noisy_loss import NoisyLoss
+from ccsgd_jax._correction._tracing import Source
+from ccsgd_jax._numerics import combine, partition
+
+
+def derivative_at_zero(
+    loss: NoisyLoss,
+    source: Source,
+    corrected: Callable[[NoisyLoss], jax.Array],
+    like: jax.Array,
+    key: jax.Array,
+) -> jax.Array:
+    """A zero `like` the corrected loss, with its derivative in the variance of `source`."""
+    part, dtype = source.component, loss.space.dtype
+    assert part.vanishing is not None
+    variance, where, is_matrix = part.vanishing
+    by_column = len(part.shape) > 1 or is_matrix or not loss.rows_separate
+    width = part.shape[-1] if part.shape and by_column else 1
+    # Under random signs the terms between two rows have mean 0. Where rows separate there are none.
+    leading = (*part.shape[:-1], 1) if width > 1 else part.shape
+    signs = jax.random.rademacher(jax.random.fold_in(key, 2**31 - 1), leading, dtype)
+
+    def shifted(shift: jax.Array) -> jax.Array:
+        return corrected(loss.moved(source.position, part.spread(shift)))
+
+    origin = jnp.zeros_like(loss.values[source.position], dtype, shape=part.shape)
+    shared, program = hoisted(jax.make_jaxpr(shifted)(origin))
+
+    def term(variance: jax.Array, operands: list[Any]) -> jax.Array:
+        *shared, origin, signs, where, zero = operands
+        gradient = jax.grad(lambda shift: program(Mode(), [*shared, shift])[0])
+
+        @jax.checkpoint
+        def column(j: jax.Array) -> jax.Array:
+            unit = (jnp.arange(width) == j).astype(dtype) if width > 1 else jnp.ones((), dtype)
+            bend = jax.grad(lambda shift: jnp.sum(gradient(shift) * signs * unit))(origin)
+            return jnp.sum(bend * signs * (variance[..., j, :] if is_matrix else variance * unit))
+
+        def trace() -> jax.Array:
+            return zero - lax.map(column, jnp.arange(width)).sum().astype(zero.dtype) / 2
+
+        return lax.cond(where.any(), trace, lambda: zero)
+
+    zero = jnp.zeros_like(like)
+    operands = [*shared, origin, signs, lax.stop_gradient(where), zero]
+    return _deferred(term, lambda operands: operands[-1], nested=True)(variance, operands)
+
+
+def _deferred(term: Callable[..., Any], zeros: Callable[..., Any], nested: bool) -> Any:
+    """`term(δ, operands)` at δ = 0, where it and its derivatives in the operands are `zeros`.
+
+    If `nested`, those derivatives are deferred too, so that a gradient has a derivative in δ.
+    """
+    deferred = jax.custom_jvp(lambda variance, operands: zeros(operands))
+
+    def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        (variance, operands), (change, moves) = primals, tangents
+        slope = zeros(operands)
+        if not isinstance(change, SymbolicZero):
+            slope = jax.jvp(lambda delta: term(delta, operands), (variance,), (change,))[1]
+        moving = [i for i, move in enumerate(moves) if not isinstance(move, SymbolicZero)]
+        if nested and moving:
+
+            def gradient(delta: jax.Array, operands: list[Any]) -> list[jax.Array]:
+                varied, rest = partition(operands, [i in moving for i in range(len(operands))])
+                return jax.tree.leaves(jax.grad(lambda v: term(delta, combine(v, rest)))(varied))
+
+            parts = _deferred(gradient, lambda xs: [jnp.zeros_like(xs[i]) for i in moving], False)
+            for i, part in zip(moving, parts(variance, operands), strict=True):
+                slope += jnp.sum(part * moves[i]).real.astype(slope.dtype)
+        return deferred(variance, operands), slope
+
+    deferred.defjvp(jvp, symbolic_zeros=True)
+    return deferred
