@@ -1,5 +1,6 @@
 """Choose a GLM's estimator, solve it, and test the assumptions that it adds."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -157,6 +158,7 @@ class Estimation:
             own = [not pooled and block.readings is not None for block in blocks]
             inputs = [b.readings if o else b.values for b, o in zip(blocks, own, strict=True)]
             laws = [Replicates(axis=1) if o else b.law for b, o in zip(blocks, own, strict=True)]
+            inputs, laws = copy.deepcopy((inputs, laws))  # The path reads them later.
             return gather_rows(inputs, (data,), laws)
 
         with jax.enable_x64(True):
