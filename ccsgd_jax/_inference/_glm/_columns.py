@@ -1,13 +1,15 @@
 """Reading the columns of a table, as people keep them."""
 
+import collections
 import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
-from ccsgd_jax._inference._solver import MOST_PARAMETERS, as_floats, check_size
+from ccsgd_jax._inference._solver import as_floats
 
 # Text with more distinct values than this, most of which look like numbers, was meant as numbers.
 _MOST_NUMERIC_LEVELS = 20
@@ -65,33 +67,36 @@ class NamedColumns:
             raise ValueError(f"{what} {_why_not_numeric(column)}")
         return _finite(column, what)
 
-    def term(self, name: str, *, categorical: bool) -> np.ndarray | pd.Categorical:
-        """A column of the formula: float64, or categories if it is text or used as such."""
+    def term(self, name: str, *, categorical: bool, computed: bool, kind: str = "") -> pd.Series:
+        """A column of the formula. `kind` is that of the dtype which it had in the fit.
+
+        Text becomes categories, unless code computes with it.
+        """
         column = self.column(name, "The formula")
-        what = f"The column {name!r}"
-        if _is_numeric(column) and not categorical:
-            return _finite(column, what)
-        if column.dtype.kind in "mMc" and not categorical:
+        what, numeric = f"The column {name!r}", _is_numeric(column)
+        if numeric and kind != "O":
+            values = _finite(column, what)
+            if computed or categorical:
+                kind = kind or {"boolean": "b", "integer": "i"}.get(infer_dtype(column), "f")
+            return _typed(column, values, kind)
+        if kind in ("b", "i", "u", "f") or (column.dtype.kind in "mMc" and not categorical):
             raise ValueError(f"{what} {_why_not_numeric(column)}")
-        values = pd.Categorical(column)
-        texts = pd.Series(
-            [level for level in values.categories if isinstance(level, str)], dtype=str
-        )
-        stripped = texts.str.strip()
-        values = values.remove_categories(texts[stripped == ""].tolist())
-        twins = texts[stripped.duplicated(keep=False) & (stripped != "")]
-        if len(twins):
+        levels = pd.Categorical(column)
+        texts = [level for level in levels.categories if isinstance(level, str)]
+        if blanks := [text for text in texts if not text.strip()]:
+            levels = levels.remove_categories(blanks)
+        counts = collections.Counter(text.strip() for text in texts if text.strip())
+        if twins := [text for text in texts if counts[text.strip()] > 1]:
             raise ValueError(
-                f"{what} has levels that differ only by spaces, such as {twins.iloc[-1]!r}. Use "
+                f"{what} has levels that differ only by spaces, such as {twins[-1]!r}. Use "
                 "`.str.strip()` on it."
             )
-        intended = categorical or isinstance(column.dtype, pd.CategoricalDtype)
-        if not intended and _meant_as_numbers(values):
+        intended = kind or categorical or isinstance(column.dtype, pd.CategoricalDtype)
+        if not intended and _meant_as_numbers(levels):
             raise ValueError(f"{what} {_why_not_numeric(column)} For categories, write C({name}).")
-        if len(values.categories) > MOST_PARAMETERS:
-            values = values.remove_unused_categories()
-            check_size(len(values.categories), np.inf, f"The category {name!r} alone")
-        return values
+        if computed and not numeric:
+            return column.mask(levels.isna())
+        return pd.Series(levels, column.index, copy=False)
 
 
 def not_among(name: str, names: Iterable[str]) -> str:
@@ -115,7 +120,20 @@ def _meant_as_numbers(values: pd.Categorical) -> bool:
 
 def _is_numeric(column: pd.Series) -> bool:
     kinds = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
-    return column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) in kinds
+    return column.dtype.kind in "biuf" or infer_dtype(column) in kinds
+
+
+def _typed(column: pd.Series, values: np.ndarray, kind: str) -> pd.Series:
+    """Booleans and integers keep their meaning in code, such as `~flag` or `k & 1`."""
+    if kind in ("b", "i", "u"):
+        plain, nullable = (bool, "boolean") if kind == "b" else (np.int64, "Int64")
+        missing = np.isnan(values)
+        with np.errstate(invalid="ignore"):
+            if (missing | (values.astype(plain) == values)).all():
+                return column.astype(nullable if missing.any() else plain)
+        if kind != "b" and infer_dtype(column) == "integer":  # Floats would merge huge labels.
+            return column
+    return column if column.dtype == float else pd.Series(values, column.index, copy=False)
 
 
 def _finite(column: pd.Series, what: str) -> np.ndarray:

@@ -9,11 +9,12 @@ import pandas as pd
 
 from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._columns import NamedColumns
+from ccsgd_jax._inference._glm._factors import FactorTable, column_parts, model_matrix, stacked
 from ccsgd_jax._inference._glm._families import FAMILIES
-from ccsgd_jax._inference._glm._formula import Formula, is_offset
+from ccsgd_jax._inference._glm._formula import Factor, Formula, label
 from ccsgd_jax._inference._glm._linear import Sample
 from ccsgd_jax._inference._prediction import with_limits
-from ccsgd_jax._inference._solver import check_size, cluster_codes
+from ccsgd_jax._inference._solver import cluster_codes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,8 @@ class TermModel:
     names: list[str]
     formula: Formula
     spec: Any
+    state: dict[str, Any]
+    kinds: dict[str, str]
     family: str
     offset: str | bool | None
 
@@ -41,11 +44,15 @@ class TermModel:
         if offset is None and self.offset is True:
             raise ValueError("The model was fitted with an offset. Pass offset= for the new rows.")
         offset = self.offset if offset is None else offset
-        columns = _read(self.formula, self.formula.term_columns, table)
-        complete = ~_missing(columns.values(), len(table))
-        design, _, shift = _split(self.formula.matrix(self.spec, _frame(columns, complete)))
+        factors = self.formula.factors_of(self.formula.terms + self.formula.offsets)
+        columns, missing = _read(factors, table, {}, self.kinds)
+        source = FactorTable(self.formula, columns, ~missing, dict(self.state))
+        for factor in (factor for factor in factors if factor.code):
+            source.drop_undefined(factor)
+        values, complete = {f.name: source.values(f) for f in factors}, source.keep
+        design = model_matrix(self.spec, values, complete.sum())[0]
         eta, margin = np.full((2, len(table)), np.nan)
-        eta[complete] = design @ theta + (0 if shift is None else shift)
+        eta[complete] = design @ theta + sum(_offsets(self.formula, values))
         eta += 0 if offset is None else table.numbers(offset, "offset")
         mean = FAMILIES[self.family].mean
         if margins is None:
@@ -56,15 +63,23 @@ class TermModel:
 
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """A model on the complete rows of a table."""
+    """A model on the complete rows of a table. `parts` are the factors in each of its columns."""
 
     model: TermModel
-    frame: pd.DataFrame
+    source: FactorTable
+    values: dict[str, Any]
+    parts: list[dict[str, int]]
     sample: Sample
     blocks: list[Block]
     clusters: np.ndarray | None
     dropped: int
     response: str
+
+    def with_values(self, changed: dict[str, Any]) -> np.ndarray:
+        """The columns that hold the `changed` factors, built again."""
+        spec = self.model.spec
+        spec = spec.subset([term for term in spec.formula if changed.keys() & term.factors])
+        return model_matrix(spec, self.values | changed, len(self.sample.design))[0]
 
 
 def build_design(
@@ -73,113 +88,137 @@ def build_design(
     """`extras` are offset, weights and cluster, as the user gave them."""
     _check_roles(formula, blocks, extras)
     noisy = {name: block.column(j) for block in blocks for j, name in enumerate(block.columns)}
-    used = formula.response_columns + formula.term_columns
-    columns = _read(formula, [name for name in used if name not in noisy], table)
+    factors = list(formula.factors.values())
+    columns, missing = _read(factors, table, noisy, {})
     per_row = {
         role: (table.per_row if role == "cluster" else table.numbers)(values, role)
         for role, values in extras.items()
         if values is not None
     }
-    missing = _missing([*columns.values(), *per_row.values()], len(table))
-    for block in blocks:
-        missing |= block.missing
-    if missing.all():
-        empty = [name for name, values in (columns | noisy).items() if pd.isna(values).all()]
+    for absent in [*map(pd.isna, per_row.values()), *(block.missing for block in blocks)]:
+        missing |= np.asarray(absent)
+    source = FactorTable(formula, columns, np.logical_not(missing, out=missing))
+    outlines = source.outlines()
+    for name in outlines:  # Before lag's rows are found, which may compute a basis.
+        column_parts(((name,),), {name: outlines[name]}, np.inf)
+    lagged = [factor for factor in factors if "lag" in factor.functions]
+    for factor in lagged:
+        source.drop_undefined(factor)
+    keep, dropped = source.keep, len(table) - int(np.count_nonzero(source.keep))
+    if not keep.any():
+        empty = [name for name, column in columns.items() if column.isna().all()]
+        empty = empty or [factor.name for factor in lagged]
         raise ValueError(f"No row of the data is complete. The empty columns are {empty}.")
-    keep = ~missing
     if "weights" in per_row:
         if (per_row["weights"] < 0).any() or not (per_row["weights"][keep] > 0).any():
             raise ValueError("weights must be 0 or more, and not all 0.")
         keep &= per_row["weights"] > 0
-    rows = slice(None) if keep.all() else keep
-    blocks = [block.kept(rows) for block in blocks]
-    noisy = {name: block.column(j) for block in blocks for j, name in enumerate(block.columns)}
-    frame = _frame(columns, keep, noisy)
-    per_row = {role: np.asarray(values)[rows] for role, values in per_row.items()}
 
-    response, described = _response(formula, frame, family)
-    matrix = formula.matrix(formula.terms, frame)
-    design, names, offset = _split(matrix)
-    check_size(len(names), len(design))
-    _refuse_infinite(np.asarray(matrix), matrix.model_spec.column_names, table.index[rows])
-    if "offset" in per_row:
-        offset = per_row["offset"] + (0 if offset is None else offset)
+    count = int(np.count_nonzero(keep))
+    values = {f.name: source.values(f) for f in factors if f.name not in outlines}
+    parts = column_parts(formula.terms, values | outlines, count)
+    if outlines:
+        values |= {name: source.values(formula.factors[name]) for name in outlines}
+        parts = column_parts(formula.terms, values, count)
+    for name in (factor.name for factor in factors if factor.code):
+        for row in np.flatnonzero(~np.isfinite(stacked(values[name])).all(axis=0))[:1]:
+            raise ValueError(
+                f"The term {name} is not finite in row {table.index[keep][row]}. Drop that row, or "
+                "use a transform that is defined there."
+            )
+    design, spec = model_matrix(formula.terms, values, count)
+    names, offsets = list(spec.column_names), _offsets(formula, values)
+    if len(set(names)) < len(parts):
+        raise ValueError(
+            f"Two terms have the same name, among {sorted(names, key=names.count)[-5:]}. Rename "
+            "the columns or levels that look alike."
+        )
+    response, described = _response(formula, values, count, family)
+    rows = slice(None) if count == len(table) else keep
+    per_row = {role: np.asarray(column)[rows] for role, column in per_row.items()}
+    offsets += [per_row["offset"]] if "offset" in per_row else []
     weights = per_row["weights"] / per_row["weights"].mean() if "weights" in per_row else None
     given = extras["offset"] if isinstance(extras["offset"], str | None) else True
+    kinds = {name: column.dtype.kind for name, column in columns.items()}
     return Design(
-        TermModel(names, formula, matrix.model_spec, family, given),
-        frame,
-        Sample(design, response, offset, weights),
-        blocks,
-        cluster_codes(per_row.get("cluster"), len(design)),
-        int(missing.sum()),
+        TermModel(names, formula, spec, source.state, kinds, family, given),
+        source,
+        values,
+        parts,
+        Sample(design, response, np.sum(offsets, axis=0) if offsets else None, weights),
+        [block.kept(rows) for block in blocks],
+        cluster_codes(per_row.get("cluster"), count),
+        dropped,
         described,
     )
 
 
 def _check_roles(formula: Formula, blocks: list[Block], extras: dict[str, Any]) -> None:
-    clean = dict.fromkeys(formula.response_columns, "the response")
+    response, terms, offsets = (
+        {name for factor in formula.factors_of(side) for name in factor.values}
+        for side in (formula.response, formula.terms, formula.offsets)
+    )
+    clean = dict.fromkeys(response, "the response")
     clean |= {name: f"{role}=" for role, name in extras.items() if isinstance(name, str)}
-    clean |= dict.fromkeys(formula.categorical, "a category")
+    clean |= dict.fromkeys(offsets, "an offset, and an offset must be free of error")
+    clean |= {name: "a category" for f in formula.factors.values() for name in f.categorical}
     for block in blocks:
         for name in set(block.columns).intersection(clean):
             raise ValueError(
                 f"omega gives {name!r} an error, but it is used as {clean[name]}. Only numeric "
                 "terms are corrected; additive error in a response needs no correction."
             )
-        if not set(block.columns).intersection(formula.term_columns):
+        if not set(block.columns).intersection(terms):
             raise ValueError(
                 f"omega names {block.columns[0]!r}, which the formula does not use. Remove it, or "
                 "write its powers and transforms in the formula, where they can be corrected."
             )
 
 
-def _read(formula: Formula, names: list[str], table: NamedColumns) -> dict[str, Any]:
-    return {name: table.term(name, categorical=name in formula.categorical) for name in names}
-
-
-def _missing(columns: Any, rows: int) -> np.ndarray:
-    missing = np.zeros(rows, bool)
-    for values in columns:
-        missing |= np.asarray(pd.isna(values))
-    return missing
-
-
-def _frame(columns: dict[str, Any], keep: np.ndarray, more: Any = ()) -> pd.DataFrame:
-    kept = dict(more)
-    for name, values in columns.items():
-        values = values if keep.all() else values[keep]
-        kept[name] = values if isinstance(values, np.ndarray) else values.remove_unused_categories()
-    return pd.DataFrame(kept, index=pd.RangeIndex(keep.sum()), copy=False)
-
-
-def _split(matrix: Any) -> tuple[np.ndarray, list[str], np.ndarray | None]:
-    """The design and its names, and the sum of the offset() terms."""
-    values, names = np.asarray(matrix, dtype=float), list(matrix.model_spec.column_names)
-    offsets = np.array([is_offset(name) for name in names], bool)
-    if not offsets.any():
-        return values, names, None
-    return (
-        values[:, ~offsets],
-        [n for n in names if not is_offset(n)],
-        values[:, offsets].sum(axis=1),
+def _read(
+    factors: list[Factor], table: NamedColumns, noisy: dict[str, Any], kinds: dict[str, str]
+) -> tuple[dict[str, pd.Series], np.ndarray]:
+    """The columns that the factors read, and the rows that lack a value of their own."""
+    used, unlagged, computed, categorical = (
+        {name for factor in factors for name in getattr(factor, use)}
+        for use in ("values", "unlagged", "computed", "categorical")
     )
+    columns = {name: pd.Series(noisy[name], table.index, copy=False) for name in noisy}
+    missing = np.zeros(len(table), bool)
+    for name in sorted(used.intersection(kinds or table.names).difference(noisy)):
+        uses = {"categorical": name in categorical, "computed": name in computed}
+        columns[name] = table.term(name, **uses, kind=kinds.get(name, ""))
+        if name in unlagged:
+            missing |= pd.isna(columns[name].array)
+    return columns, missing
 
 
-def _response(formula: Formula, frame: pd.DataFrame, family: str) -> tuple[np.ndarray, str]:
-    name = str(formula.response)
-    if formula.response_columns == [name] and frame[name].dtype == float:
-        matrix, labels = frame[name].to_numpy()[:, None], [name]
+def _offsets(formula: Formula, values: dict[str, Any]) -> list[np.ndarray]:
+    offsets = [values[factor.name].__wrapped__ for factor in formula.factors_of(formula.offsets)]
+    if not all(isinstance(offset, np.ndarray) for offset in offsets):
+        raise ValueError("offset() must be given one numeric column.")
+    return offsets
+
+
+def _response(
+    formula: Formula, values: dict[str, Any], rows: int, family: str
+) -> tuple[np.ndarray, str]:
+    name = " + ".join(map(label, formula.response))
+    if name in values and isinstance(values[name], np.ndarray):
+        matrix, labels = values[name].__wrapped__[:, None], [name]
     else:
-        evaluated = formula.matrix(formula.response, frame)
-        matrix, labels = np.asarray(evaluated, dtype=float), evaluated.model_spec.column_names
+        width = len(column_parts(formula.response, values, np.inf))
+        matrix, labels = np.zeros((0, width)), [name] * width
+        if width <= 2:
+            matrix, spec = model_matrix(formula.response, values, rows)
+            labels = spec.column_names
     two_levels = len(formula.response) == 1 and len(labels) == 2 and (matrix.sum(axis=1) == 1).all()
     if len(labels) != 1 and not (family == "binomial" and two_levels):
         raise ValueError(
             f"The response must be one numeric column (or, for family='binomial', two levels), but "
-            f"{name} gives {list(labels[:5])}."
+            f"{name} gives {len(labels)} columns."
         )
-    y, admitted = np.ascontiguousarray(matrix[:, -1]), FAMILIES[family]
+    y, admitted = matrix[:, -1].copy(), FAMILIES[family]
     wrong = ~np.isfinite(y) | (y < admitted.limits[0]) | (y > admitted.limits[1])
     if wrong.any():
         raise ValueError(
@@ -189,12 +228,3 @@ def _response(formula: Formula, frame: pd.DataFrame, family: str) -> tuple[np.nd
     if np.ptp(y) == 0:
         raise ValueError(f"The response {name} has the same value in every row.")
     return y, labels[-1]
-
-
-def _refuse_infinite(matrix: np.ndarray, names: Sequence[str], index: pd.Index) -> None:
-    if not np.isfinite(matrix.sum()):
-        row, column = np.argwhere(~np.isfinite(matrix))[0].tolist()
-        raise ValueError(
-            f"The term {names[column]} is not finite in row {index[row]}. Drop that row, or use a "
-            "transform that is defined there."
-        )

@@ -1,12 +1,11 @@
 """The error on a design that is affine in the noisy columns."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ccsgd_jax._inference._glm._blocks import Block
 from ccsgd_jax._inference._glm._exponents import Covariances, Sources
-from ccsgd_jax._inference._glm._formula import is_offset, reads
 from ccsgd_jax._inference._glm._terms import Terms
 from ccsgd_jax.noise import sources
 
@@ -19,21 +18,22 @@ class Slope(NamedTuple):
 
 
 def find_slopes(terms: Terms) -> dict[str, list[Slope]]:
-    model, frame, design = terms.design.model, terms.design.frame, terms.design.sample.design
+    design, source = terms.design, terms.design.source
     slopes: dict[str, list[Slope]] = {}
     for name in terms.noisy:
-        moved = [
-            j
-            for j, column in enumerate(model.names)
-            if any(name in reads(factor).values for factor in terms.factors[column])
-        ]
-        if all(model.names[j] == name for j in moved):
+        factors = {key: factor for key, factor in terms.factors.items() if name in factor.values}
+        moved = [j for j, parts in enumerate(design.parts) if factors.keys() & parts]
+        holding = [term for term in source.formula.terms if factors.keys() & term]
+        if all(len(term) == 1 for term in holding) and not any(f.code for f in factors.values()):
             slopes[name] = [Slope(j, np.ones(1)) for j in moved]
             continue
-        step = frame[name].abs().max() or 1.0
-        shifted: Any = model.formula.matrix(model.spec, frame.assign(**{name: frame[name] + step}))
-        positions = [j for j, column in enumerate(model.spec.column_names) if not is_offset(column)]
-        changes = [(np.asarray(shifted)[:, positions[j]] - design[:, j]) / step for j in moved]
+        step = source.columns[name][source.keep].abs().max() or 1.0
+        changed = {}
+        for key, factor in factors.items():
+            columns = source.kept(factor)
+            changed[key] = source.evaluate(factor, columns | {name: columns[name] + step})[0]
+        shifted = design.with_values(changed)
+        changes = [(shifted[:, k] - design.sample.design[:, j]) / step for k, j in enumerate(moved)]
         slopes[name] = [
             Slope(j, change[:1] if np.ptp(change) <= 1e-12 * abs(change[0]) else change)
             for j, change in zip(moved, changes, strict=True)

@@ -11,17 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from formulaic import FactorValues
-from formulaic.materializers import PandasMaterializer
 from formulaic.transforms import TRANSFORMS, stateful_transform
-from formulaic.utils.layered_mapping import LayeredMapping
-from formulaic.utils.stateful_transforms import stateful_eval
 
 from ccsgd_jax._continuation import Kind, NotAnalyticError
 from ccsgd_jax._correction import NoisyLoss
 from ccsgd_jax._inference._glm._design import Design
-from ccsgd_jax._inference._glm._formula import is_offset, reads
+from ccsgd_jax._inference._glm._factors import stacked
+from ccsgd_jax._inference._glm._formula import Factor
 from ccsgd_jax.noise import Gaussian
 
 
@@ -29,111 +26,83 @@ from ccsgd_jax.noise import Gaussian
 class Evaluator:
     """Evaluates the noisy factors of a formula with jax.numpy."""
 
-    factors: dict[str, Any]
+    factors: dict[str, Factor]
     context: dict[str, Any]
 
-    def __call__(self, expr: str, columns: dict[str, Any], state: Any) -> jax.Array:
-        if self.factors[expr].eval_method.value == "lookup":
-            return columns[expr]
-        scope = {name: _in_jax(value) for name, value in (TRANSFORMS | self.context).items()}
-        scope |= _STATEFUL | {"Q": columns.__getitem__}
-        return stateful_eval(expr, LayeredMapping(columns, scope), None, dict(state), None)
+    def __call__(self, name: str, columns: dict[str, Any], state: Any) -> jax.Array:
+        scope = {key: _in_jax(value) for key, value in (TRANSFORMS | self.context).items()}
+        scope["Q"] = self.context.get("Q", columns.__getitem__)
+        return self.factors[name].run(columns, scope, dict(state[name]))
 
 
 class Terms:
-    """Which noisy factors each column of the design holds."""
+    """The noisy factors of a design."""
 
     def __init__(self, design: Design) -> None:
-        self.design = design
+        self.design, formula = design, design.model.formula
         self.noisy = {name for block in design.blocks for name in block.columns}
-        self.terms = {
-            column: part.term for part in design.model.spec.structure for column in part.columns
-        }
-        self.factors = {
-            column: [factor for factor in term.factors if reads(factor).values & self.noisy]
-            for column, term in self.terms.items()
-        }
-        self.distinct = {factor.expr: factor for found in self.factors.values() for factor in found}
-        self.evaluator = Evaluator(self.distinct, design.model.formula.context)
-        for column, factors in self.factors.items():
-            if factors and is_offset(column):
-                raise ValueError(f"{column} reads a noisy column. An offset must be free of error.")
+        self.factors = {key: f for key, f in formula.factors.items() if f.values & self.noisy}
+        self.evaluator = Evaluator(self.factors, formula.context)
 
     @functools.cached_property
     def linear(self) -> bool:
         """Whether every column is affine in the noisy ones. Refuses what cannot be corrected."""
-        coded = [f for f in self.distinct.values() if f.eval_method.value == "python"]
-        affine = [self._is_affine(factor) for factor in coded]
-        return all(affine) and all(len(found) <= 1 for found in self.factors.values())
+        affine = [self._is_affine(factor) for factor in self.factors.values() if factor.code]
+        return all(affine) and all(len(self.factors.keys() & p) <= 1 for p in self.design.parts)
 
-    @functools.cached_property
+    @property
     def constants(self) -> tuple[dict[str, np.ndarray], Any]:
         """The clean columns that the noisy factors read, and the state of their transforms."""
-        frame, state = self.design.frame, self.design.model.spec.transform_state
-        names = {name for factor in self.distinct.values() for name in reads(factor).values}
-        clean = (names - self.noisy).intersection(frame.select_dtypes(float).columns)
-        return {name: frame[name].to_numpy() for name in sorted(clean)}, dict(state)
+        clean = {name: c for f in self.factors.values() for name, c in self._clean(f).items()}
+        return clean, {name: self.design.model.state[name] for name in self.factors}
 
-    def clean_parts(self) -> tuple[np.ndarray, list[list[tuple[str, int | None]]]]:
+    def clean_parts(self) -> tuple[np.ndarray, list[list[tuple[str, int]]]]:
         """The design with 1 for each noisy factor, and each column's (factor, part of it)."""
-        model = self.design.model
-        materializer = PandasMaterializer(self.design.frame, model.formula.context)
-        materializer.get_model_matrix(model.spec)
-        labels = {}
-        for expr in self.distinct:
-            factor = materializer.factor_cache[expr]
-            ones = np.ones(np.shape(factor.values))
-            labels[expr] = ones.ndim > 1 and (factor.metadata.column_names or range(ones.shape[1]))
-            materializer.factor_cache[expr] = factor.replace(
-                values=FactorValues(ones, metadata=factor.metadata)
-            )
-        materializer.encoded_cache.clear()
-        matrix = np.asarray(materializer.get_model_matrix(model.spec), dtype=float)
+        ones, changed = np.ones(len(self.design.sample.design)), {}
+        for name in self.factors:
+            values = self.design.values[name]
+            filled = dict.fromkeys(values, ones) if isinstance(values, dict) else ones
+            changed[name] = FactorValues(filled, metadata=values.__formulaic_metadata__)
+        recipe = [[item for item in p.items() if item[0] in changed] for p in self.design.parts]
+        matrix = self.design.sample.design.copy()
+        matrix[:, list(map(bool, recipe))] = self.design.with_values(changed)
+        return matrix, recipe
 
-        def part(expr: str, column: str) -> int | None:
-            found = (
-                j for j, label in enumerate(labels[expr] or ()) if f"{expr}[{label}]" in column
-            )
-            return next(found, None)
+    def _clean(self, factor: Factor, rows: slice = slice(None)) -> dict[str, np.ndarray]:
+        columns = self.design.source.kept(factor, rows)
+        clean = [name for name in columns.keys() - self.noisy if columns[name].dtype.kind in "biuf"]
+        return {name: columns[name].to_numpy().copy() for name in clean}
 
-        recipe = [
-            [(f.expr, part(f.expr, name)) for f in self.factors[name]] for name in model.names
-        ]
-        return matrix[:, [not is_offset(name) for name in model.spec.column_names]], recipe
-
-    def _is_affine(self, factor: Any) -> bool:
-        clean, state = self.constants
-        noisy = {name: self.design.frame[name].to_numpy()[:3] for name in self.noisy}
-        clean = {name: values[:3] for name, values in clean.items()}
+    def _is_affine(self, factor: Factor) -> bool:
+        self._refuse_row_mixing(factor)
+        first, state = self.design.source.kept(factor, slice(3)), self.design.model.state
+        noisy = {name: column.to_numpy() for name, column in first.items() if name in self.noisy}
+        clean = self._clean(factor, slice(3))
 
         def total(scale: jax.Array, noisy: dict[str, Any], clean: dict[str, Any]) -> jax.Array:
-            return jnp.sum(scale * self.evaluator(factor.expr, noisy | clean, state))
+            return jnp.sum(scale * self.evaluator(factor.name, noisy | clean, state))
 
         try:
             with jax.enable_x64(True):
                 problem = NoisyLoss(total, Gaussian(1.0), np.ones(()), noisy, (clean,))
         except NotAnalyticError as error:
-            raise NotAnalyticError(f"The term {factor.expr} cannot be corrected. {error}") from None
+            raise NotAnalyticError(f"The term {factor.name} cannot be corrected. {error}") from None
         except Exception as error:  # The factor is the user's code.
             raise NotAnalyticError(
-                f"The term {factor.expr} cannot be corrected, because jax.numpy cannot evaluate it "
+                f"The term {factor.name} cannot be corrected, because jax.numpy cannot evaluate it "
                 "on a noisy column. Use arithmetic, center, scale, poly, or smooth functions such "
                 "as np.exp and np.sin; splines and categories of a noisy column have kinks."
             ) from error
-        self._refuse_row_mixing(factor)
         return problem.kind == Kind.POLYNOMIAL and problem.degree <= 1
 
-    def _refuse_row_mixing(self, factor: Any) -> None:
-        model, frame = self.design.model, self.design.frame
-        columns = [j for j, name in enumerate(model.names) if factor in self.factors[name]]
-        positions = [model.spec.column_names.index(model.names[j]) for j in columns]
-        rows = slice(len(frame) // 2, None, max(len(frame) // 200, 1))
-        alone = np.asarray(model.formula.matrix(model.spec, pd.DataFrame(frame[rows])))[
-            :, positions
-        ]
-        if not np.allclose(alone, self.design.sample.design[rows][:, columns], rtol=1e-9, atol=0):
+    def _refuse_row_mixing(self, factor: Factor) -> None:
+        source, count = self.design.source, len(self.design.sample.design)
+        rows = slice(count // 2, None, max(count // 200, 1))
+        alone = stacked(source.evaluate(factor, source.kept(factor, rows))[0])
+        together = stacked(self.design.values[factor.name])[:, rows]
+        if not np.allclose(alone, together, rtol=1e-9, atol=0):
             raise ValueError(
-                f"The term {factor.expr} mixes the rows of a noisy column. To centre or scale it, "
+                f"The term {factor.name} mixes the rows of a noisy column. To centre or scale it, "
                 "use center(), scale() or a number."
             )
 
@@ -144,7 +113,7 @@ class TermsLoss:
 
     evaluator: Evaluator
     blocks: list[tuple[str, ...]]
-    recipe: list[list[tuple[str, int | None]]]
+    recipe: list[list[tuple[str, int]]]
     entire: Any
 
     def __call__(self, beta: jax.Array, blocks: list[jax.Array], data: dict[str, Any]) -> jax.Array:
@@ -155,14 +124,15 @@ class TermsLoss:
         eta = data["offset"] + data["parts"] @ (beta * np.array([not r for r in self.recipe]))
         for j, factors in enumerate(self.recipe):
             if factors:
-                parts = (values[e] if k is None else values[e][:, k] for e, k in factors)
+                parts = (values[e].reshape(len(eta), -1)[:, k] for e, k in factors)
                 eta += functools.reduce(jnp.multiply, parts, beta[j] * data["parts"][:, j])
         return data["weights"] * self.entire(eta, data["y"])
 
 
 def _in_jax(value: Any) -> Any:
-    if value is np:
-        return jnp
+    for name, twin in _TWINS.items():
+        if value is TRANSFORMS[name]:
+            return twin
     return getattr(jnp, value.__name__, value) if isinstance(value, np.ufunc) else value
 
 
@@ -184,4 +154,6 @@ def _poly(x: Any, degree: int = 1, raw: bool = False, _state: Any = None) -> Any
     return jnp.stack([monic[k] / jnp.sqrt(norms[k]) for k in range(1, degree + 1)], axis=1)
 
 
-_STATEFUL = dict.fromkeys(["center", "scale", "standardize"], _standardise) | {"poly": _poly}
+_TWINS = {"np": jnp, "poly": _poly} | dict.fromkeys(
+    ["center", "scale", "standardize"], _standardise
+)
