@@ -1,14 +1,17 @@
 """Reading the columns of a table, as people keep them."""
 
+import collections
 import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
-from ccsgd_jax._inference._solver import MOST_PARAMETERS, check_size
-from ccsgd_jax._numerics import Labels, as_floats
+from ccsgd_jax._data import cluster_labels
+from ccsgd_jax._numerics import Labels, as_floats, axes_of
 
 # Text with more distinct values than this, most of which look like numbers, was meant as numbers.
 _MOST_NUMERIC_LEVELS = 20
@@ -18,17 +21,18 @@ class NamedColumns:
     """A data frame whose columns are looked up by name, with errors that name the cause."""
 
     def __init__(self, data: Any) -> None:
+        indexed = [data, *(data.values() if isinstance(data, Mapping) else ())]
         if isinstance(data, Mapping | np.ndarray | list):
             data = pd.DataFrame(data)
-        if not isinstance(data, pd.DataFrame):
-            raise TypeError(
-                f"The data must be a pandas DataFrame or a dict, not {type(data).__name__}."
-            )
+        elif not isinstance(data, pd.DataFrame):
+            data = _as_pandas(data)
         if not len(data):
             raise ValueError("The data have no rows.")
-        self._frame = data
+        self._frame, self.index = data, data.index
         self.names = [str(name) for name in data.columns]
-        self.index, self.labels = data.index, Labels((len(data),), data.index)
+        # An index that pandas made up says nothing of how a Series is to be matched.
+        has_index = any(isinstance(part, pd.DataFrame | pd.Series) for part in indexed)
+        self.labels = Labels((len(data),), data.index if has_index else None)
 
     def __len__(self) -> int:
         return len(self._frame)
@@ -44,19 +48,20 @@ class NamedColumns:
         """A column given by its name, or as values for every row."""
         if isinstance(values, str):
             return self.column(values, role)
-        if isinstance(values, pd.Series) and not values.index.equals(self.index):
-            if not (values.index.is_unique and self.index.isin(values.index).all()):
-                raise ValueError(
-                    f"{role} is a Series whose index does not match the data's. Align it, or pass "
-                    "`.to_numpy()` to match by position."
-                )
-            return values.reindex(self.index)
+        if axes := axes_of(values):
+            if self.labels.rows is None:
+                self.labels = self.labels._replace(rows=axes[0], borrowed=True)
+            values = getattr(values, "iloc", values)[self.labels.row_order(axes[0], role)]
         if np.shape(values) not in ((), (len(self),)):
             raise ValueError(
                 f"{role} must name a column or hold one value for each of the {len(self)} rows, "
                 f"but has shape {np.shape(values)}."
             )
-        return pd.Series(values, index=self.index)
+        return pd.Series(values.array if isinstance(values, pd.Series) else values, self.index)
+
+    def clusters(self, values: Any, role: str) -> np.ndarray:
+        """`per_row`, for the labels of clusters. Missing ones become None."""
+        return cluster_labels(self.per_row(values, role), Labels((len(self),)))
 
     def numbers(self, values: Any, role: str) -> np.ndarray:
         """`per_row`, for a column that must be numeric. Missing values become NaN."""
@@ -66,33 +71,52 @@ class NamedColumns:
             raise ValueError(f"{what} {_why_not_numeric(column)}")
         return _finite(column, what)
 
-    def term(self, name: str, *, categorical: bool) -> np.ndarray | pd.Categorical:
-        """A column of the formula: float64, or categories if it is text or used as such."""
+    def term(self, name: str, *, categorical: bool, computed: bool, kind: str = "") -> pd.Series:
+        """A column of the formula. `kind` is that of the dtype which it had in the fit.
+
+        Text becomes categories, unless code computes with it.
+        """
         column = self.column(name, "The formula")
-        what = f"The column {name!r}"
-        if _is_numeric(column) and not categorical:
-            return _finite(column, what)
-        if column.dtype.kind in "mMc" and not categorical:
+        what, numeric = f"The column {name!r}", _is_numeric(column)
+        if numeric and kind != "O":
+            values = _finite(column, what)
+            if computed or categorical:
+                kind = kind or {"boolean": "b", "integer": "i"}.get(infer_dtype(column), "f")
+            return _typed(column, values, kind)
+        if kind in ("b", "i", "u", "f") or (column.dtype.kind in "mMc" and not categorical):
             raise ValueError(f"{what} {_why_not_numeric(column)}")
-        values = pd.Categorical(column)
-        texts = pd.Series(
-            [level for level in values.categories if isinstance(level, str)], dtype=str
-        )
-        stripped = texts.str.strip()
-        values = values.remove_categories(texts[stripped == ""].tolist())
-        twins = texts[stripped.duplicated(keep=False) & (stripped != "")]
-        if len(twins):
+        levels = pd.Categorical(column)
+        texts = [level for level in levels.categories if isinstance(level, str)]
+        if blanks := [text for text in texts if not text.strip()]:
+            levels = levels.remove_categories(blanks)
+        counts = collections.Counter(text.strip() for text in texts if text.strip())
+        if twins := [text for text in texts if counts[text.strip()] > 1]:
             raise ValueError(
-                f"{what} has levels that differ only by spaces, such as {twins.iloc[-1]!r}. Use "
+                f"{what} has levels that differ only by spaces, such as {twins[-1]!r}. Use "
                 "`.str.strip()` on it."
             )
-        intended = categorical or isinstance(column.dtype, pd.CategoricalDtype)
-        if not intended and _meant_as_numbers(values):
+        intended = kind or categorical or isinstance(column.dtype, pd.CategoricalDtype)
+        if not intended and _meant_as_numbers(levels):
             raise ValueError(f"{what} {_why_not_numeric(column)} For categories, write C({name}).")
-        if len(values.categories) > MOST_PARAMETERS:
-            values = values.remove_unused_categories()
-            check_size(len(values.categories), np.inf, f"The category {name!r} alone")
-        return values
+        if computed and not numeric:
+            return column.mask(levels.isna())
+        return pd.Series(levels, column.index, copy=False)
+
+
+def _as_pandas(data: Any) -> pd.DataFrame:
+    """A frame of another library, such as Polars. Its own conversion would need PyArrow."""
+    if not isinstance(frame := nw.from_native(data, pass_through=True), nw.DataFrame):
+        raise TypeError(
+            f"The data must be a pandas or Polars DataFrame or a dict, not {type(data).__name__}. "
+            "Collect a lazy frame first."
+        )
+    columns = {}
+    for column in frame.iter_columns():
+        columns[column.name] = values = column.to_numpy()
+        if column.dtype in (nw.Categorical, nw.Enum):
+            levels = getattr(column.dtype, "categories", None)
+            columns[column.name] = pd.Categorical(values, levels)
+    return pd.DataFrame(columns, copy=False)
 
 
 def not_among(name: str, names: Iterable[str]) -> str:
@@ -116,7 +140,20 @@ def _meant_as_numbers(values: pd.Categorical) -> bool:
 
 def _is_numeric(column: pd.Series) -> bool:
     kinds = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
-    return column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) in kinds
+    return column.dtype.kind in "biuf" or infer_dtype(column) in kinds
+
+
+def _typed(column: pd.Series, values: np.ndarray, kind: str) -> pd.Series:
+    """Booleans and integers keep their meaning in code, such as `~flag` or `k & 1`."""
+    if kind in ("b", "i", "u"):
+        plain, nullable = (bool, "boolean") if kind == "b" else (np.int64, "Int64")
+        missing = np.isnan(values)
+        with np.errstate(invalid="ignore"):
+            if (missing | (values.astype(plain) == values)).all():
+                return column.astype(nullable if missing.any() else plain)
+        if kind != "b" and infer_dtype(column) == "integer":  # Floats would merge huge labels.
+            return column
+    return column if column.dtype == float else pd.Series(values, column.index, copy=False)
 
 
 def _finite(column: pd.Series, what: str) -> np.ndarray:

@@ -29,7 +29,7 @@ def glm(
         formula: as in Formulaic, such as `"y ~ x + I(x**2) + x:C(group) + offset(log(t))"`. Noisy
             columns may appear in powers, interactions and smooth transforms. Its terms are
             evaluated as Python code.
-        data: a pandas DataFrame, or a dict of columns.
+        data: a pandas or Polars DataFrame, or a dict of columns.
         family: `"gaussian"`, `"binomial"` (logit link), `"poisson"` or `"gamma"` (log link).
         omega: maps each noisy column to its error: a variance; a variance for each row, as values
             or a column's name; a law from `ccsgd.noise`; or a list of the columns that hold its

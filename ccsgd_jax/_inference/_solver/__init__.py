@@ -5,7 +5,7 @@ from ccsgd_jax._inference._solver._loss_equations import LossEquations, bind_fla
 from ccsgd_jax._inference._solver._naive import Minimum, descend, minimise
 from ccsgd_jax._inference._solver._newton import Box
 from ccsgd_jax._inference._solver._nuisance import nudges, nuisance
-from ccsgd_jax._inference._solver._parameters import MOST_PARAMETERS, FlatParams, check_size
+from ccsgd_jax._inference._solver._parameters import FlatParams, check_size
 from ccsgd_jax._inference._solver._replicates import lone_readings
 from ccsgd_jax._inference._solver._root import Root, follow
 from ccsgd_jax._inference._solver._rule_search import candidate_rules, estimator_name, solve_checked
