@@ -128,6 +128,14 @@ def by_value(jaxpr: Any) -> Any:
     return changed if opened is jaxpr else jaxpr.replace(jaxpr=changed)
 
 
+def magnitude(x: jax.Array) -> jax.Array:
+    """|x|, by a selection that keeps XLA from fusing a reduction with a product before it.
+
+    On a CPU, JAX 0.10's fusion gives garbage if a factor is a constant with equal entries.
+    """
+    return jax.numpy.where(x < 0, -x, x)
+
+
 def embedding_constants() -> Any:
     """A context in which compiled code copies its constants. JAX 0.12 would read them each time."""
     return getattr(config, "embedded_constants_max_bytes", contextlib.nullcontext)(-1)

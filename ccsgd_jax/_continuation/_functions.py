@@ -98,13 +98,13 @@ def _sinh_cosh(x: jax.Array) -> Complex:
 
 
 def _exp(a: jax.Array, b: jax.Array) -> ValueAndSlope:
-    sin, cos = sincos(b)
+    sin, cos = sincos(b, True)
     value = _scaled(jnp.exp(a), (cos, sin))
     return value, value
 
 
 def _expm1(a: jax.Array, b: jax.Array) -> ValueAndSlope:
-    sin, cos = sincos(b / 2)
+    sin, cos = sincos(b / 2, True)
     rise, size = jnp.expm1(a), jnp.exp(a)
     dip, im = 2 * size * sin * sin, 2 * size * sin * cos
     return (rise - dip, im), (size - dip, im)
@@ -121,7 +121,7 @@ def _cos(a: jax.Array, b: jax.Array) -> ValueAndSlope:
 
 
 def _sinh(a: jax.Array, b: jax.Array) -> ValueAndSlope:
-    (sinh, cosh), (sin, cos) = _sinh_cosh(a), sincos(b)
+    (sinh, cosh), (sin, cos) = _sinh_cosh(a), sincos(b, True)
     return (sinh * cos, cosh * sin), (cosh * cos, sinh * sin)
 
 
@@ -156,7 +156,7 @@ def _log1p(a: jax.Array, b: jax.Array) -> ValueAndSlope:
 
 def _softplus(a: jax.Array, b: jax.Array) -> ValueAndSlope:
     sign = jnp.where(a < 0, -1, 1).astype(a.dtype)
-    size, (sin, cos) = jnp.exp(-sign * a), sincos(b)
+    size, (sin, cos) = jnp.exp(-sign * a), sincos(b, True)
     re, im = size * cos, -sign * size * sin
     rest = 0.5 * jnp.log1p(2 * re + size * size), jnp.arctan2(im, 1 + re)
     value = jnp.where(sign > 0, a, 0) + rest[0], jnp.where(sign > 0, b, 0) + rest[1]

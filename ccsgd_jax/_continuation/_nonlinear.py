@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ccsgd_jax._compat import magnitude
 from ccsgd_jax._continuation._dependence import Culprit, Dependence, Kind
 from ccsgd_jax._continuation._functions import FUNCTIONS, Danger
 from ccsgd_jax._continuation._graph import GraphNode, Step
@@ -91,7 +92,8 @@ def function_step(
         result = _apply(site, dataclasses.replace(mode, row_weights=None), z)
         if mode.probes_frequency and function.oscillates:
             # Outside the jit, so that a frequency which is a constant can be seen to be one.
-            result = result._replace(frequency=abs(lax.stop_gradient(z.im)).astype(jnp.float32))
+            frequency = magnitude(lax.stop_gradient(z.im))
+            result = result._replace(frequency=frequency.astype(jnp.float32))
         return [result]
 
     step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from ccsgd_jax._compat import magnitude
 from ccsgd_jax._continuation._functions import FUNCTIONS
 from ccsgd_jax._continuation._graph import Program, Step
 from ccsgd_jax._continuation._linear import MOVES, PRODUCTS
@@ -49,7 +50,7 @@ def _bounded(step: Step, apart: bool, mode: Mode, operands: Sequence[Any]) -> li
     bounds = [x.im for x in operands if isinstance(x, Pair)]
     results = step.pairs(mode, operands)
     if step.name in MOVES or (step.name in ELEMENTWISE and len(bounds) == 1):
-        return [x._replace(im=abs(x.im)) for x in results]
+        return [x._replace(im=magnitude(x.im)) for x in results]
     bound: Any = jnp.inf
     if step.name in ("add", "sub"):
         bound = sum(bounds)
