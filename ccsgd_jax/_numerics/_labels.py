@@ -83,7 +83,7 @@ class Labels(NamedTuple):
             )
         if not self._covered_by(own):
             raise ValueError(
-                f"The index of {what} does not match the data's. Align it. {_BY_POSITION}"
+                f"Align {what}: its index does not match the data's. {_BY_POSITION}"
             )
         return own.get_indexer(self.rows)
 

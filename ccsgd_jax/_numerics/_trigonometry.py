@@ -64,9 +64,10 @@ def _half_angle(x: jax.Array) -> jax.Array:
         words = [jnp.where(place >= u32(32 * k), _TURN[k + j], words[j]) for j in range(3)]
     left, right = place & u32(31), ~place & u32(31)
     high, low = (a << left | b >> u32(1) >> right for a, b in itertools.pairwise(words))
-    # In units of 2⁻³² of a turn. The 256 makes up for the mean of what the shifts drop.
-    turns = mantissa * high + ((mantissa >> u32(8)) * (low >> u32(16)) >> u32(8)) + u32(256)
-    reduced = lax.bitcast_convert_type(turns, jnp.int32).astype(x.dtype) * (math.pi / 2**32)
+    fraction = (low >> u32(8)).astype(jnp.int32).astype(x.dtype) * 2**-24
+    carry = (mantissa.astype(jnp.int32).astype(x.dtype) * fraction).astype(jnp.int32)
+    turns = lax.bitcast_convert_type(mantissa * high, jnp.int32) + carry  # in units of 2⁻³²
+    reduced = turns.astype(x.dtype) * (math.pi / 2**32)
     is_reduced = place - u32(10) < u32(127)  # 2 ≤ |x| < ∞
     return jnp.where(is_reduced, jnp.where(x < 0, -reduced, reduced), 0.5 * x)
 

@@ -15,6 +15,8 @@ from ccsgd_jax._inference._solver._newton import (
 )
 
 _ITERATIONS = 400
+# So many steps in a row that raise the loss end the search.
+_FAILURES = 20
 _REWHITENINGS = 3
 # Eigenvalues of a Hessian with a unit diagonal that are smaller than this are rounding error.
 _FLOOR = 1e-14
@@ -75,40 +77,53 @@ def descend(equations: Any, theta: np.ndarray, box: Box) -> np.ndarray:
 def _descend(
     equations: Equations, theta: np.ndarray, here: Evaluation, basis: np.ndarray, box: Box
 ) -> tuple[np.ndarray, Evaluation, np.ndarray, np.ndarray, bool]:
-    """Levenberg-Marquardt on the Hessian with its eigenvalues made positive.
+    """Levenberg-Marquardt in Moré's form, on the Hessian with its eigenvalues made positive.
 
     Returns the end point, the last evaluation in a new whitening basis, that basis, the free
     directions, and whether the steps became small.
     """
-    damping, damped, converged = 0.1, False, False
+    radius, scale, failures, converged = np.inf, np.zeros(len(theta)), 0, False
     for _ in range(_ITERATIONS):
         whitening = _whitening(here.jacobian)
         white, white_basis = _rebased(here, whitening), basis @ whitening
-        identity = np.eye(len(theta))
-        newton = newton_step(theta, white.score, identity, white_basis, box)
+        step = newton = newton_step(theta, white.score, np.eye(len(theta)), white_basis, box)
         error = standard_error(white.meat, equations.rows, theta, white_basis)
-        if converged := newton.length <= (NEGLIGIBLE if damped else CONVERGED) * error:
+        if converged := newton.length <= (NEGLIGIBLE if failures else CONVERGED) * error:
             theta = newton.theta
             break
-        if damping > 1e12:
+        if failures > _FAILURES:
             break
-        scaled = _diagonal_scale(here.jacobian)[:, None] * whitening
-        curvature = identity + damped * damping * scaled.T @ scaled
-        end = newton_step(theta, white.score, curvature, white_basis, box).theta
-        trial = equations.evaluate(end, 0.0, basis)
-        better = trial.finite and _rise(here, trial, end - theta, basis) < 0
-        if damped:
-            damping *= 0.1 if better else 10
-        if better:
-            theta, here = end, trial
-        damped = not better
+        scale = np.maximum(scale, _diagonal_scale(here.jacobian))
+        metric = scale[:, None] * whitening
+        if np.linalg.norm(metric @ white.score) > radius:
+            step = newton_step(
+                theta, white.score, _damped(white.score, metric, radius), white_basis, box
+            )
+        trial = equations.evaluate(step.theta, 0.0, basis)
+        move = np.linalg.solve(white_basis, step.theta - theta)
+        rise = _rise(here, trial, whitening @ move) if trial.finite else np.inf
+        expected, length = white.score @ move + move @ move / 2, np.linalg.norm(metric @ move)
+        if rise > expected / 4:
+            radius = min(radius, length) / (2 if rise < 0 else 4 * 2**failures)
+        elif rise < 3 * expected / 4:
+            radius = max(radius, 2 * length)
+        theta, here, failures = (step.theta, trial, 0) if rise < 0 else (theta, here, failures + 1)
     return theta, white, white_basis, newton.free, converged
 
 
-def _rise(here: Evaluation, trial: Evaluation, move: np.ndarray, basis: np.ndarray) -> float:
+def _damped(score: np.ndarray, metric: np.ndarray, radius: float) -> np.ndarray:
+    """The identity, with the least damping that keeps a step within `radius` in the `metric`."""
+    _, sizes, axes = np.linalg.svd(metric)
+    pulls = (axes @ score) * sizes
+    dampings = np.linalg.norm(axes @ score / sizes) / radius * 1.1 ** -np.arange(800.0)[:, None]
+    fits = np.linalg.norm(pulls / (1 + dampings * sizes**2), axis=1) <= radius
+    return axes.T @ ((1 + dampings[max(fits.sum() - 1, 0)] * sizes**2)[:, None] * axes)
+
+
+def _rise(here: Evaluation, trial: Evaluation, move: np.ndarray) -> float:
     """The change of the loss or, where there is none, the scores' integral along the step."""
     if here.loss is None or trial.loss is None:
-        return (here.score + trial.score) @ np.linalg.solve(basis, move) / 2
+        return (here.score + trial.score) @ move / 2
     return trial.loss - here.loss
 
 
