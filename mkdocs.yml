@@ -25,6 +25,7 @@ nav:
   - Does it suit your problem?: suitability.md
   - Guide:
       - What can be corrected: losses.md
+      - Passing your data: data.md
       - Noise laws: noise.md
       - Optimisers and devices: optimisers.md
       - Rules: rules.md

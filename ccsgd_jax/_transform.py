@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -63,7 +64,7 @@ def complex_correction(
     omega: Any,
     *,
     loss_fn: Callable[..., Any] | None = None,
-    key: Any = 0,
+    key: int | chex.PRNGKey = 0,
     rule: Rule | None = None,
     growth: GrowthControl | None = None,
     axis_name: Hashable | Sequence[Hashable] | None = None,
@@ -124,7 +125,7 @@ def complex_correction(
         params: optax.Params | None = None,
         *,
         loss_fn: Callable[..., Any] | None = None,
-        inputs: Any = None,
+        inputs: chex.ArrayTree = None,
         args: Sequence[Any] = (),
         omega: Any = None,
         **extra_args: Any,
@@ -145,16 +146,16 @@ def complex_correction(
             lambda x: _varying(x, axes) if is_array(x) else x, (trainable, batch.inputs)
         )
 
-        def problem_at(trainable: optax.Params) -> NoisyLoss:
+        def traced_at(trainable: optax.Params) -> NoisyLoss:
             return NoisyLoss(loss_fn, combine(trainable, fixed), batch._replace(inputs=varying))
 
         def objective(trainable: optax.Params) -> tuple[jax.Array, Estimate]:
-            result = estimate(problem_at(trainable), rule, growth, step_key)
+            result = estimate(traced_at(trainable), rule, growth, step_key)
             return result.loss, result
 
         def plain_objective(trainable: optax.Params) -> tuple[jax.Array, float]:
-            problem = problem_at(trainable)
-            return problem.plain_loss(), problem.program.rounding
+            traced = traced_at(trainable)
+            return traced.plain_loss(), traced.program.rounding
 
         gradients, result = jax.grad(objective, has_aux=True)(trainable)
         if jax.tree.leaves(updates):  # flax.nnx turns None into an empty State
@@ -215,7 +216,7 @@ def diagnostics(state: optax.OptState) -> Diagnostics:
     )
 
 
-def _check_call(params: Any, loss_fn: Any, inputs: Any, axis_name: Any) -> None:
+def _check_call(params: optax.Params, loss_fn: Any, inputs: chex.ArrayTree, axis_name: Any) -> None:
     for name, value in {"params": params, "loss_fn": loss_fn, "inputs": inputs}.items():
         if value is None:
             raise ValueError(
@@ -246,7 +247,7 @@ def _varying(x: Any, axes: tuple[Hashable, ...]) -> Any:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _device_mean(tree: Any, axes: tuple[Hashable, ...]) -> Any:
+def _device_mean(tree: chex.ArrayTree, axes: tuple[Hashable, ...]) -> Any:
     if not axes:
         return tree
     return lax.pmean(jax.tree.map(lambda x: _varying(jnp.asarray(x) * 1.0, axes), tree), axes)
@@ -260,7 +261,12 @@ def _watched(gradient: jax.Array) -> jax.Array:
 
 @jax.numpy_dtype_promotion("standard")
 def _advance(
-    state: CorrectionState, gradients: Any, exact: bool, loss: Any, controlled: Any, heavy: Any
+    state: CorrectionState,
+    gradients: chex.ArrayTree,
+    exact: bool,
+    loss: Any,
+    controlled: Any,
+    heavy: Any,
 ) -> CorrectionState:
     loss = lax.stop_gradient(loss).astype(jnp.float32)
     watched = map(_watched, jax.tree.leaves(gradients))

@@ -6,8 +6,6 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 jax.config.update("jax_num_cpu_devices", 4)
-# The suite's time is compilation of programs that run once.
-jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
     "seeded",
@@ -20,7 +18,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def optimisations(request):
+    """Most of the suite's time is compilation, so only marked modules get XLA's optimisations."""
+    wanted = request.node.get_closest_marker("optimised") is not None
+    if jax.config.read("jax_disable_most_optimizations") == wanted:
+        jax.config.update("jax_disable_most_optimizations", not wanted)
+        jax.clear_caches()
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each compilation."""
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

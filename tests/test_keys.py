@@ -9,6 +9,8 @@ from scipy import stats
 from ccsgd_jax._numerics._keys import as_key, from_words
 from ccsgd_jax.noise._gaussian import NORMAL
 
+pytestmark = pytest.mark.optimised
+
 KEYS, WORDS = 2048, 256
 NUMBERS = jnp.arange(KEYS, dtype=jnp.uint32)
 FAMILIES = {

@@ -8,6 +8,8 @@ import pytest
 import ccsgd_jax as ccsgd
 from ccsgd_jax import noise
 
+pytestmark = pytest.mark.optimised
+
 ROWS = 4001
 Z, U, E = np.random.default_rng(0).normal(size=(3, ROWS))
 

@@ -10,6 +10,9 @@ from jax import lax
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import noise, rules
+from ccsgd_jax._correction import NoisyLoss, _tails, frequency_load, read_batch
+
+pytestmark = pytest.mark.optimised
 
 # E exp(sV) needs |s| < π/b = 4, and a variance needs |s| < 2.
 LAW = noise.Uniform(np.pi / 4)
@@ -110,3 +113,78 @@ def test_a_custom_backward_pass_is_probed():
     loss = ccsgd.corrected_loss(lambda theta, x: wobble(x + theta), LAW)
     with pytest.raises(ccsgd.NotAnalyticError, match="no finite mean"):
         jax.grad(loss)(0.0, W, key=0)
+
+
+def load_of(loss_fn, theta, w, law, constant=False):
+    """The check's reading, as a share of the frequency at which the mean is lost."""
+
+    def read(theta):
+        loss = NoisyLoss(loss_fn, theta, read_batch(law, w, ()))
+        return frequency_load(loss, loss.values)
+
+    return jax.jit(lambda: read(theta))() if constant else jax.jit(read)(theta)
+
+
+def wide(theta, x):
+    return jnp.sin(x @ theta).sum(1) ** 2
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_one_fast_entry_is_found_at_once(constant):
+    scales = np.full((64, 512), 0.01)
+    scales[3, 100] = 3
+    load = load_of(wide, jnp.ones((512, 16)), np.zeros((64, 512)), noise.Uniform(scales), constant)
+    assert load == pytest.approx(6 / np.pi)
+
+
+@pytest.mark.parametrize("shape", [(64, 512), (64, 1), (512,)])
+def test_constant_weights_are_read_right(shape):
+    law = noise.Uniform(np.linspace(0.9, 1, np.prod(shape)).reshape(shape))
+    load = load_of(wide, jnp.ones((512, 16)), np.ones((64, 512)), law, constant=True)
+    assert load == pytest.approx(2 / np.pi)
+
+
+@pytest.mark.parametrize(
+    ("function", "highest"),
+    [
+        (lambda theta, x: jnp.prod(jnp.cos(theta * x), axis=1), 1.5),
+        (lambda theta, x: jnp.sin(theta * x) * jnp.sin(theta[::-1] * x), 2.0),
+        (
+            lambda theta, x: (
+                jnp.sin(W[:, :1] * theta * x).sum(1) * jnp.sin((1 + W[:, 0]) * x[:, 0])
+            ),
+            1 + 1.5 * W[3, 0],
+        ),
+    ],
+    ids=["columns", "units", "rows"],
+)
+def test_frequencies_that_never_meet_are_not_added(function, highest):
+    assert load_of(function, jnp.array([0.5, 1.0, 1.5]), W, LAW) == pytest.approx(highest / 4)
+
+
+HEADS = [
+    lambda x, a, b: x @ a,
+    lambda x, a, b: (x * b[:, :1].T / 2) @ a - x[:, :4],
+    lambda x, a, b: (x @ a) @ b[:4],
+    lambda x, a, b: jnp.concatenate([x[:, :3], x[:, :3]], axis=1) @ a,
+    lambda x, a, b: (x[:, :, None] * a).sum(1) + x.sum(1, keepdims=True),
+    lambda x, a, b: (x - x.mean(1, keepdims=True)) @ a,
+    lambda x, a, b: jnp.cumsum(x * b[:, 0], axis=1),
+    lambda x, a, b: lax.conv(x[:, None], a[:3].T[:, None], (1,), "SAME").sum(2),
+]
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_the_quick_bound_hides_no_fault(head, monkeypatch):
+    rng = np.random.default_rng(0)
+    loss_fn = lambda theta, x: jnp.sin(head(x, *theta)).sum(1) ** 2
+
+    def load(theta, scales):
+        loss = NoisyLoss(loss_fn, theta, read_batch(noise.Uniform(scales), np.ones((5, 6)), ()))
+        return frequency_load(loss, loss.values)
+
+    theta, scales = list(rng.normal(size=(2, 50, 6, 4))), rng.exponential(size=(50, 5, 6))
+    exact = jax.jit(jax.vmap(load))(theta, scales)
+    monkeypatch.setattr(_tails, "_PROBE_WORK", 1)
+    found = jax.jit(jax.vmap(load))(theta, scales * 0.51 / exact[:, None, None])
+    np.testing.assert_allclose(found, 0.51, rtol=1e-4)

@@ -11,6 +11,8 @@ import ccsgd_jax as ccsgd
 from ccsgd_jax import noise, rules
 from ccsgd_jax._numerics._keys import as_key
 
+pytestmark = pytest.mark.optimised
+
 DRAWS = 12_000
 RNG = np.random.default_rng(0)
 FACTOR = np.array([[0.5, 0.0], [0.3, 0.35], [-0.2, 0.4]])

@@ -18,10 +18,9 @@ from ccsgd_jax._continuation._row_axes import COLLECTIVES, ELEMENTWISE, contract
 PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
 
 _LINEAR_IN_ALL = (ELEMENTWISE - {"mul", "div", "select_n", "max"}) | COLLECTIVES
-_LINEAR_IN_ALL |= set(
-    """broadcast_in_dim reshape squeeze transpose rev slice split concatenate stack unstack tile pad
-    reduce_sum cumsum reduce_window_sum fft""".split()
-)
+REORDERS = frozenset("reshape squeeze transpose rev slice split concatenate stack unstack".split())
+_LINEAR_IN_ALL |= REORDERS | {"broadcast_in_dim", "tile", "pad", "fft"}
+_LINEAR_IN_ALL |= {"reduce_sum", "cumsum", "reduce_window_sum"}
 # The operands that are added into the result. The others (indices, divisors) must be clean.
 _LINEAR_IN = {
     "div": (0,),
@@ -38,9 +37,8 @@ _LINEAR_IN = {
 
 
 # Each entry of their results is one entry of an operand.
-MOVES = frozenset(
-    """broadcast_in_dim reshape squeeze transpose rev slice split concatenate stack unstack tile pad
-    gather dynamic_slice dynamic_update_slice scatter select_n""".split()
+MOVES = REORDERS | set(
+    "broadcast_in_dim tile pad gather dynamic_slice dynamic_update_slice scatter select_n".split()
 )
 
 

@@ -16,11 +16,9 @@ from jax.extend.core import JaxprEqn
 from ccsgd_jax._compat import magnitude
 from ccsgd_jax._continuation._functions import FUNCTIONS
 from ccsgd_jax._continuation._graph import Program, Step
-from ccsgd_jax._continuation._linear import MOVES, PRODUCTS
+from ccsgd_jax._continuation._linear import MOVES, PRODUCTS, REORDERS
 from ccsgd_jax._continuation._pairs import Mode, Pair
 from ccsgd_jax._continuation._row_axes import ELEMENTWISE
-
-_REORDERS = frozenset("reshape squeeze transpose rev slice split concatenate stack unstack".split())
 
 
 def with_slope_bounds(program: Program) -> Program | None:
@@ -35,7 +33,7 @@ def with_slope_bounds(program: Program) -> Program | None:
             parts = [made_of[node] for node in noisy if node in made_of]
             apart = len(parts) == len(noisy) and len(set().union(*parts)) == sum(map(len, parts))
             keeps_size = step.name in ELEMENTWISE and step.outputs[0].size == noisy[0].size
-            if apart and (step.name in _REORDERS or (keeps_size and len(noisy) == 1)):
+            if apart and (step.name in REORDERS or (keeps_size and len(noisy) == 1)):
                 made_of |= dict.fromkeys(step.outputs, set().union(*parts))
             step = dataclasses.replace(step, pairs=functools.partial(_bounded, step, apart))
         elif affine and not (step.linear or step.name in PRODUCTS or step.name in FUNCTIONS):

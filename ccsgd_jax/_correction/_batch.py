@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import optax
 
 from ccsgd_jax._numerics import (
     Labels,
@@ -26,7 +28,7 @@ class Batch(NamedTuple):
     """Arrays in one order, and the law of each leaf of `inputs`, or None if it has no error."""
 
     laws: list[Law | None]
-    inputs: Any
+    inputs: chex.ArrayTree
     args: tuple[Any, ...]
 
     def observed(self, shifts: Sequence[jax.Array] = ()) -> Any:
@@ -39,7 +41,7 @@ class Batch(NamedTuple):
         return jax.tree.unflatten(structure, seen)
 
 
-def read_arrays(inputs: Any, args: Any) -> tuple[Any, tuple[Any, ...], Labels]:
+def read_arrays(inputs: chex.ArrayTree, args: Any) -> tuple[Any, tuple[Any, ...], Labels]:
     """The inputs and arguments as arrays, with all that has labels in the inputs' order."""
     require_tuple(args)
     rows = labels_of(*(jax.tree.leaves(tree, is_list_of_numbers) for tree in (inputs, args)))
@@ -47,7 +49,7 @@ def read_arrays(inputs: Any, args: Any) -> tuple[Any, tuple[Any, ...], Labels]:
     return aligned(inputs, rows, names, "an input"), aligned(tuple(args), rows, names, "args"), rows
 
 
-def read_batch(omega: Any, inputs: Any, args: Any) -> Batch:
+def read_batch(omega: Any, inputs: chex.ArrayTree, args: Any) -> Batch:
     """Also matches `omega` to the inputs, and makes each array that has noise real."""
     given, names = jax.tree.leaves(inputs, is_list_of_numbers), column_names(inputs).values()
     arrays, args, rows = read_arrays(inputs, args)
@@ -86,7 +88,11 @@ def _measurements(leaf: Any) -> Any:
 
 
 def call_loss(
-    loss_fn: Callable[..., Any], params: Any, inputs: Any, args: Any, has_aux: bool = False
+    loss_fn: Callable[..., Any],
+    params: optax.Params,
+    inputs: chex.ArrayTree,
+    args: Any,
+    has_aux: bool = False,
 ) -> tuple[jax.Array, Any]:
     """The loss and its auxiliary output, or an error that says what is wrong with them."""
     try:

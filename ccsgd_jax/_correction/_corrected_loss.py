@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from ccsgd_jax._continuation import (
@@ -83,17 +85,17 @@ def corrected_loss(
     check_options(rule, growth)
     laws = as_laws(omega)
 
-    def corrected(params: Any, inputs: Any, *args: Any, key: Any) -> Any:
-        problem = NoisyLoss(loss_fn, params, read_batch(laws, inputs, args), has_aux)
+    def corrected(params: optax.Params, inputs: chex.ArrayTree, *args: Any, key: Any) -> Any:
+        traced = NoisyLoss(loss_fn, params, read_batch(laws, inputs, args), has_aux)
         key = as_key(key)
-        for axis in problem.device_axes:
+        for axis in traced.device_axes:
             key = jax.random.fold_in(key, lax.axis_index(axis))
-        loss = estimate(problem, rule, growth, key).loss
+        loss = estimate(traced, rule, growth, key).loss
         statistics = []
-        if problem.statistics.outputs:
-            node = MonteCarlo(1).nodes(problem.space, key).at(jnp.zeros((), jnp.int32))
-            statistics = ContinuedLoss(problem, growth).statistics(node)
-        return (loss, problem.aux(statistics)) if has_aux else loss
+        if traced.statistics.outputs:
+            node = MonteCarlo(1).nodes(traced.space, key).at(jnp.zeros((), jnp.int32))
+            statistics = ContinuedLoss(traced, growth).statistics(node)
+        return (loss, traced.aux(statistics)) if has_aux else loss
 
     return corrected
 
@@ -105,50 +107,50 @@ def check_options(rule: Any, growth: Any) -> None:
         raise TypeError(f"growth must be None or an instance, GrowthControl(); got {growth!r}.")
 
 
-def default_rule(problem: NoisyLoss) -> Rule:
+def default_rule(traced: NoisyLoss) -> Rule:
     """The rule that `rule=None` stands for."""
-    narrow = any(problem.values[source.position].dtype.itemsize < 4 for source in problem.sources)
-    if narrow or not problem.sources:
+    narrow = any(traced.values[source.position].dtype.itemsize < 4 for source in traced.sources)
+    if narrow or not traced.sources:
         return MonteCarlo(1)  # Signed weights would magnify the rounding of 16-bit types.
-    program = problem.bottleneck.tail if problem.bottleneck else problem.program
+    program = traced.bottleneck.tail if traced.bottleneck else traced.program
     return choose(
-        problem.space,
-        max(program.work / problem.rows, 1),
-        problem.dependence.oscillates,
-        problem.kind,
+        traced.space,
+        max(program.work / traced.rows, 1),
+        traced.dependence.oscillates,
+        traced.kind,
     )
 
 
 @jax.numpy_rank_promotion("allow")
 @jax.numpy_dtype_promotion("standard")
 def estimate(
-    problem: NoisyLoss, rule: Rule | None, growth: GrowthControl | None, key: jax.Array
+    traced: NoisyLoss, rule: Rule | None, growth: GrowthControl | None, key: jax.Array
 ) -> Estimate:
     """Evaluates the corrected loss, or refuses to."""
-    if not problem.sources:
-        return Estimate(problem.plain_loss(), exact=True)
-    _require_partner(problem)
-    exact = problem.kind <= Kind.EXPONENTIAL
+    if not traced.sources:
+        return Estimate(traced.plain_loss(), exact=True)
+    _require_partner(traced)
+    exact = traced.kind <= Kind.EXPONENTIAL
     if growth is None and not exact:
-        raise needs_growth_control(problem.dependence)
-    nodes = (rule or default_rule(problem)).nodes(problem.space, key)
+        raise needs_growth_control(traced.dependence)
+    nodes = (rule or default_rule(traced)).nodes(traced.space, key)
 
-    def mean(problem: NoisyLoss) -> Reading:
-        return mean_over_partner(ContinuedLoss(problem, growth, nodes.total), nodes)
+    def mean(traced: NoisyLoss) -> Reading:
+        return mean_over_partner(ContinuedLoss(traced, growth, nodes.total), nodes)
 
-    loss, controlled = mean(problem)
+    loss, controlled = mean(traced)
     heavy_tailed: Any = False
-    for source in problem.vanishing:
-        loss += derivative_at_zero(problem, source, lambda moved: mean(moved)[0], loss, key)
-    if exact and growth is None and (watched := check_tails(problem, nodes.random)):
+    for source in traced.vanishing:
+        loss += derivative_at_zero(traced, source, lambda moved: mean(moved)[0], loss, key)
+    if exact and growth is None and (watched := check_tails(traced, nodes.random)):
         loss, heavy_tailed = loss * watched[0], watched[1]
-    loss = loss.astype(problem.program.outputs[0].aval.dtype)
+    loss = loss.astype(traced.program.outputs[0].aval.dtype)
     return Estimate(loss, exact and nodes.unbiased and growth is None, controlled, heavy_tailed)
 
 
-def _require_partner(problem: NoisyLoss) -> None:
-    reason, culprit = problem.space.why_no_partner, problem.dependence.culprit
-    if reason and problem.degree > LARGEST_DEGREE:
+def _require_partner(traced: NoisyLoss) -> None:
+    reason, culprit = traced.space.why_no_partner, traced.dependence.culprit
+    if reason and traced.degree > LARGEST_DEGREE:
         found = f"applies {locate(culprit)}" if culprit else "has a higher or an unbounded degree."
         raise NotAnalyticError(
             f"This noise has no partner V: {reason}. Its moments correct only losses that are "

@@ -46,13 +46,13 @@ def _frequency(program: Program, values: list[jax.Array], position: int, slopes:
     return jnp.max(jnp.asarray(mode.pair(program(mode, operands)[0]).frequency))
 
 
-def _source_load(problem: NoisyLoss, values: list[jax.Array], source: Source) -> jax.Array:
-    part, program, dtype = source.component, problem.program, problem.space.dtype
-    rate, width = part.standard.tail_rate, math.prod(part.shape) // problem.rows
+def _source_load(traced: NoisyLoss, values: list[jax.Array], source: Source) -> jax.Array:
+    part, program, dtype = source.component, traced.program, traced.space.dtype
+    rate, width = part.standard.tail_rate, math.prod(part.shape) // traced.rows
     together = max(1, int(_PROBE_WORK // program.work))
 
     def probe(column: jax.Array) -> jax.Array:
-        moved = jax.nn.one_hot(jnp.broadcast_to(column, problem.rows), width, dtype=dtype)
+        moved = jax.nn.one_hot(jnp.broadcast_to(column, traced.rows), width, dtype=dtype)
         return _frequency(program, values, source.position, part.spread(moved.reshape(part.shape)))
 
     def every_variable() -> jax.Array:
@@ -67,25 +67,25 @@ def _source_load(problem: NoisyLoss, values: list[jax.Array], source: Source) ->
     return jax.lax.cond(bound < 0.5, lambda: bound, every_variable)
 
 
-def frequency_load(problem: NoisyLoss, values: list[jax.Array]) -> jax.Array:
+def frequency_load(traced: NoisyLoss, values: list[jax.Array]) -> jax.Array:
     """The loss's highest frequency in any noise variable, as a share of the partner's tail rate.
 
     Below ½, where all is well, it may be a bound instead.
     """
-    bounded = [s for s in problem.sources if math.isfinite(s.component.standard.tail_rate)]
-    return jnp.stack([_source_load(problem, values, source) for source in bounded]).max()
+    bounded = [s for s in traced.sources if math.isfinite(s.component.standard.tail_rate)]
+    return jnp.stack([_source_load(traced, values, source) for source in bounded]).max()
 
 
-def check_tails(problem: NoisyLoss, random_rule: bool) -> tuple[jax.Array, jax.Array] | None:
+def check_tails(traced: NoisyLoss, random_rule: bool) -> tuple[jax.Array, jax.Array] | None:
     """Refuses, fails or warns where the correction has no mean or no variance.
 
     Returns None if there is nothing to watch while running; otherwise a guard's factor for the
     loss, and whether the variance is infinite.
     """
-    rates = [source.component.standard.tail_rate for source in problem.sources]
-    if not problem.dependence.oscillates or all(map(math.isinf, rates)):
+    rates = [source.component.standard.tail_rate for source in traced.sources]
+    if not traced.dependence.oscillates or all(map(math.isinf, rates)):
         return None
-    culprit = problem.dependence.culprit
+    culprit = traced.dependence.culprit
     assert culprit is not None
 
     def message(load: float) -> str:
@@ -109,11 +109,11 @@ def check_tails(problem: NoisyLoss, random_rule: bool) -> tuple[jax.Array, jax.A
 
     limit = 0.5 if random_rule else 1.0
     known = constant_output(
-        jax.make_jaxpr(functools.partial(frequency_load, problem))(problem.values)
+        jax.make_jaxpr(functools.partial(frequency_load, traced))(traced.values)
     )
     if known is not None:
         if float(known) >= limit:
             raise NotAnalyticError(message(float(known)))
         return None
-    load = frequency_load(problem, jax.lax.stop_gradient(problem.values))
+    load = frequency_load(traced, jax.lax.stop_gradient(traced.values))
     return guard(jnp.where(load >= limit, load, 0), report, on_one_device, 1.0), load >= limit

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ccsgd_jax._continuation import (
     Dependence,
@@ -51,7 +52,7 @@ class TracedLoss:
     _aux_structure: Any
 
     def __init__(
-        self, loss_fn: Callable[..., Any], params: Any, batch: Batch, has_aux: bool = False
+        self, loss_fn: Callable[..., Any], params: optax.Params, batch: Batch, has_aux: bool = False
     ) -> None:
         noisy = zip(batch.laws, jax.tree.leaves(batch.inputs), strict=True)
         components = {i: law.components(x) for i, (law, x) in enumerate(noisy) if law}

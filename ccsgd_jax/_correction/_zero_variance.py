@@ -7,6 +7,7 @@ That term is 0, and is computed only if someone differentiates by δ.
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -23,7 +24,7 @@ def derivative_at_zero(
     source: Source,
     corrected: Callable[[NoisyLoss], jax.Array],
     like: jax.Array,
-    key: jax.Array,
+    key: chex.PRNGKey,
 ) -> jax.Array:
     """A zero `like` the corrected loss, with its derivative in the variance of `source`."""
     part, dtype = source.component, loss.space.dtype

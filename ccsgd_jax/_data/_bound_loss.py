@@ -18,7 +18,7 @@ from ccsgd_jax._correction import NoisyLoss, call_loss
 from ccsgd_jax._data._broadcasts import ODD_ROWS, refuse_rows_by_rows
 from ccsgd_jax._data._dataset import Arrays, Dataset, Layout
 from ccsgd_jax._data._devices import on_host
-from ccsgd_jax._data._programs import fingerprint, traced
+from ccsgd_jax._data._programs import compiled, fingerprint
 from ccsgd_jax._numerics import (
     Labels,
     aligned,
@@ -98,7 +98,7 @@ class BoundLoss:
 
 def bind_loss(
     loss_fn: Callable[..., Any],
-    params: Any,
+    params: optax.Params,
     data: Dataset,
     rows: int,
     mesh: Mesh | None = None,
@@ -122,7 +122,8 @@ def bind_loss(
     try:
         traces = [jax.make_jaxpr(loss.values)(*arguments)]
     except (TypeError, ValueError) as error:
-        if shapes := [x.shape for x in data.shared if x.ndim]:
+        whole = jax.tree.leaves(data.layout.shared.unflatten(data.shared).args)
+        if shapes := [x.shape for x in whole if x.ndim]:
             error.add_note(
                 f"The inputs have {data.size} rows. Arrays with another first axis go whole to "
                 f"every batch; here those have the shapes {shapes}."
@@ -141,12 +142,13 @@ def bind_loss(
     )
     # The loss may be written for one size of batch.
     with contextlib.suppress(TypeError, ValueError, IndexError, AssertionError):
-        traces = [traced(BoundLoss.values, loss)(weights, data.blank(ODD_ROWS), constants).jaxpr]
+        values = compiled(BoundLoss.values, loss)
+        traces = [values(weights, data.blank(ODD_ROWS), constants, trace_only=True).jaxpr]
     refuse_rows_by_rows(traces[0])
     return loss, weights, constants
 
 
-def arranged(params: Any, data: Dataset) -> Any:
+def arranged(params: optax.Params, data: Dataset) -> Any:
     """`params`, with any that are labelled by a table's columns in the order of those columns."""
     names = data.columns.values()
     return jax.tree.map(

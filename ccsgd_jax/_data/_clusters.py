@@ -17,13 +17,17 @@ def cluster_labels(cluster: Any, rows: Labels) -> np.ndarray:
             f"cluster needs one label for each of the {rows.shape[0]} rows, but has shape "
             f"{labels.shape}."
         )
-    is_missing = getattr(cluster, "isna", lambda: labels != labels)
-    if (missing := np.asarray(is_missing()) | np.ma.getmask(cluster)).any():
-        labels = np.where(missing, np.array(None), labels)
-    if labels.dtype.kind not in "OSUT":
+    if labels.dtype.kind in "biu" and not np.ma.is_masked(cluster):
         return labels
-    cells = (x.strip() or None if isinstance(x, str | bytes) else x for x in labels.tolist())
-    return np.fromiter(cells, object, len(labels))
+    pairs = zip(labels.tolist(), np.broadcast_to(np.ma.getmask(cluster), labels.shape), strict=True)
+    return np.fromiter((None if masked else _tidy(x) for x, masked in pairs), object, len(labels))
+
+
+def _tidy(label: Any) -> Any:
+    if isinstance(label, str | bytes):
+        return label.strip() or None
+    # NaN and NaT differ from themselves, and pandas' NA does not know.
+    return label if isinstance(same := label == label, bool | np.bool_) and same else None
 
 
 def cluster_codes(labels: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import math
 import warnings
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -68,7 +69,13 @@ class Dataset:
 
     @classmethod
     def read(
-        cls, inputs: Any, args: Any, omega: Any, *, float64: bool = False, concrete: bool = False
+        cls,
+        inputs: chex.ArrayTree,
+        args: Any,
+        omega: Any,
+        *,
+        float64: bool = False,
+        concrete: bool = False,
     ) -> "Dataset":
         """Reads what a user passed.
 
@@ -148,7 +155,7 @@ def in_precision(float64: bool) -> Any:
     return jax.enable_x64(True) if float64 else contextlib.nullcontext()
 
 
-def count_rows(inputs: Any) -> int:
+def count_rows(inputs: chex.ArrayTree) -> int:
     leaves = jax.tree.leaves(inputs)
     if not leaves or not all(is_array(x) and x.ndim and len(x) == len(leaves[0]) for x in leaves):
         raise ValueError(

@@ -26,23 +26,19 @@ def fingerprint(traced: Any) -> bytes:
 
 def compiled(function: Callable[..., Any], *static: Hashable, small: bool = False) -> Any:
     """`function(*static, ...)` under jit. `small` suits programs that reduce many small arrays."""
-    jitted = _jitted(function, static, small)
+    jitted, current = _jitted(function, static, small)
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any, trace_only: bool = False) -> Any:
+        # An equal loss from an earlier call may have changed since, so this one is traced.
+        current[:] = static
         with embedding_constants():
-            return jitted(*static, *arguments)
+            return (jitted.trace if trace_only else jitted)(*arguments)
 
     return run
 
 
-def traced(function: Callable[..., Any], *static: Hashable) -> Any:
-    """Like `compiled`, but it only traces the function, and returns a `jax.stages.Traced`."""
-    return functools.partial(_jitted(function, static, False).trace, *static)
-
-
 @functools.lru_cache(maxsize=_KEPT_PROGRAMS)
 def _jitted(function: Callable[..., Any], static: tuple[Hashable, ...], small: bool) -> Any:
-    # JAX keeps what it compiled for as long as the function lives, so each entry gets its own.
-    options = small_program_options() if small else None
-    own = functools.partial(function)
-    return jax.jit(own, static_argnums=range(len(static)), compiler_options=options)
+    # JAX frees a program with its function, but keeps static arguments, and all that they hold.
+    current, options = list(static), small_program_options() if small else None
+    return jax.jit(lambda *rest: function(*current, *rest), compiler_options=options), current

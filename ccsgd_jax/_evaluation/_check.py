@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 import optax
@@ -77,14 +78,14 @@ class Report:
 
 def check(
     loss_fn: Callable[..., Any],
-    params: Any,
-    inputs: Any,
+    params: optax.Params,
+    inputs: chex.ArrayTree,
     args: Sequence[Any] = (),
     *,
     omega: Any,
     rule: Rule | None = None,
     growth: GrowthControl | None = None,
-    key: Any = 0,
+    key: int | chex.PRNGKey = 0,
 ) -> Report:
     """Prints and returns a loss's class, and how much its corrected gradient varies at `params`.
 

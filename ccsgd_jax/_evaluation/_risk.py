@@ -77,15 +77,20 @@ class RiskEstimator:
     draws: int = 1
 
     def __call__(
-        self, loss: BoundLoss, weights: Any, batch: Arrays, constants: Constants, key: jax.Array
+        self,
+        loss: BoundLoss,
+        weights: optax.Params,
+        batch: Arrays,
+        constants: Constants,
+        key: jax.Array,
     ) -> jax.Array:
         plain = functools.partial(loss.plain, weights, batch, constants)
 
-        def unbiased(key: jax.Array) -> jax.Array:
+        def unbiased(key: chex.PRNGKey) -> jax.Array:
             noisy = loss.noisy(weights, batch, constants)
             return estimate(noisy, self.rule, self.growth, key).loss.astype(float)
 
-        def extrapolated(key: jax.Array) -> jax.Array:
+        def extrapolated(key: chex.PRNGKey) -> jax.Array:
             partners, steps = loss.partners(batch, constants, key), np.sqrt(_LEVELS)
             along = jax.vmap(lambda t: plain([t.astype(v.dtype) * v for v in partners]))
             values = along(np.concatenate([[0], steps, -steps]))
@@ -106,7 +111,7 @@ def _terms(
 ) -> jax.Array:
     keys = jax.random.split(jax.random.fold_in(as_key(key), number), len(groups[0]))
 
-    def term(batch: Arrays, key: jax.Array) -> jax.Array:
+    def term(batch: Arrays, key: chex.PRNGKey) -> jax.Array:
         if estimator:
             return estimator(loss, weights, batch, constants, key)
         return loss.plain(weights, batch, constants)
@@ -156,12 +161,12 @@ class Scorer:
 
 def clean_risk(
     loss_fn: Callable[..., Any],
-    params: Any,
-    inputs: Any,
+    params: optax.Params,
+    inputs: chex.ArrayTree,
     args: tuple[Any, ...] = (),
     *,
     omega: Any,
-    key: Any = 0,
+    key: int | chex.PRNGKey = 0,
     rule: Rule | None = None,
     growth: GrowthControl | None = None,
     draws: int = 8,

@@ -8,6 +8,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -82,9 +83,7 @@ class Labels(NamedTuple):
                 f"none to match them to. Pass the inputs with their index. {_BY_POSITION}"
             )
         if not self._covered_by(own):
-            raise ValueError(
-                f"Align {what}: its index does not match the data's. {_BY_POSITION}"
-            )
+            raise ValueError(f"Align {what}: its index does not match the data's. {_BY_POSITION}")
         return own.get_indexer(self.rows)
 
     def match(self, array: Any, axes: Axes, what: str) -> Any:
@@ -131,14 +130,14 @@ def labels_of(inputs: Sequence[Any], others: Sequence[Any] = (), count: Any = No
     return Labels(count)
 
 
-def column_names(tree: Any) -> dict[Any, list[Any]]:
+def column_names(tree: chex.ArrayTree) -> dict[Any, list[Any]]:
     """The columns of each table in `tree`, by its path."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_list_of_numbers)
     found = {path: Labels.of(leaf).columns for path, leaf in leaves if axes_of(leaf)}
     return {path: list(names) for path, names in found.items() if names}
 
 
-def in_columns(tree: Any, names: dict[Any, list[Any]], what: str) -> Any:
+def in_columns(tree: chex.ArrayTree, names: dict[Any, list[Any]], what: str) -> Any:
     """`tree`, with the columns of its tables in the order that `column_names` found in another."""
 
     def match(path: Any, leaf: Any) -> Any:
@@ -149,7 +148,7 @@ def in_columns(tree: Any, names: dict[Any, list[Any]], what: str) -> Any:
     return jax.tree.map_with_path(match, tree, is_leaf=is_list_of_numbers) if names else tree
 
 
-def aligned(tree: Any, labels: Labels, names: Iterable[list[Any]], what: str) -> Any:
+def aligned(tree: chex.ArrayTree, labels: Labels, names: Iterable[list[Any]], what: str) -> Any:
     """`tree` as arrays, in the order of the data's rows and of any tables with the same `names`."""
     tables = {frozenset(columns): columns for columns in reversed(list(names))}
 

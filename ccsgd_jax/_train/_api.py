@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 import optax
@@ -39,15 +40,15 @@ _BATCH_SIZE = 64
 
 def train(
     loss_fn: Callable[..., Any],
-    params: Any,
-    inputs: Any,
+    params: optax.Params,
+    inputs: chex.ArrayTree,
     args: tuple[Any, ...] = (),
     *,
     omega: Any,
     optimizer: optax.GradientTransformation,
     epochs: int,
     batch_size: int | None = None,
-    key: Any = 0,
+    key: int | chex.PRNGKey = 0,
     validation: Any = 0.1,
     replace: bool = False,
     rule: Rule | None = None,
@@ -143,7 +144,7 @@ def train(
 
 
 @contextlib.contextmanager
-def _explaining_batches(inputs: Any) -> Iterator[None]:
+def _explaining_batches(inputs: chex.ArrayTree) -> Iterator[None]:
     """A list of batches is also a valid pytree of inputs, so it shows only by failing."""
     try:
         yield
@@ -189,7 +190,7 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
 
     wide = trainer.feed.sample.float64
 
-    def as_params(weights: Any) -> Any:
+    def as_params(weights: optax.Params) -> Any:
         whole = mesh and NamedSharding(mesh, PartitionSpec())
         arrays = jax.device_put((weights, trainer.constants._replace(of_data=[])), whole)
         # Outside this call JAX would round its own float64 arrays.
@@ -209,7 +210,7 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
     )
 
 
-def _check_missing(loss: BoundLoss, start: Any, constants: Constants, feed: Feed) -> None:
+def _check_missing(loss: BoundLoss, start: optax.Params, constants: Constants, feed: Feed) -> None:
     """NaN may mark a missing replicate or a masked label, so the loss is asked about it."""
     if len(rows := feed.sample.incomplete_rows()):
         # Half of the batch is other rows, since a mean over masked rows alone is undefined.

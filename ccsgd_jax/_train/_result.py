@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
+import optax
 
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._evaluation import Risk
@@ -38,13 +39,13 @@ class TrainResult:
             `pandas.DataFrame(history)` makes a table of it.
     """
 
-    params: Any
+    params: optax.Params
     chosen: str
     growth: GrowthControl | None
     share: float
     step: int
     risk: Risk
-    naive_params: Any
+    naive_params: optax.Params
     naive_risk: Risk
     history: list[Record]
 

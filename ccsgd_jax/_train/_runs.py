@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
+import optax
 from scipy.special import stdtrit
 from tqdm.auto import tqdm
 
@@ -54,10 +54,10 @@ class Run:
 
 
 def _frequency_load(
-    loss: BoundLoss, weights: Any, batch: Arrays, constants: Constants
+    loss: BoundLoss, weights: optax.Params, batch: Arrays, constants: Constants
 ) -> jax.Array:
-    problem = loss.noisy(weights, batch, constants)
-    return replicate(frequency_load(problem, problem.values), loss.mesh)
+    traced = loss.noisy(weights, batch, constants)
+    return replicate(frequency_load(traced, traced.values), loss.mesh)
 
 
 class Trainer:
@@ -75,7 +75,7 @@ class Trainer:
     def __init__(
         self,
         stepper: Stepper,
-        start: Any,
+        start: optax.Params,
         constants: Constants,
         feed: Feed,
         random: np.random.Generator,
@@ -98,24 +98,24 @@ class Trainer:
         self.estimator = RiskEstimator(exact, None, GrowthControl.open(), int(draws))
         self._scorer: Scorer | None = None
 
-    def _classify(self, weights: Any, batch: Arrays, constants: Constants) -> None:
-        problem = self.loss.noisy(weights, batch, constants)
-        if problem.sources:
+    def _classify(self, weights: optax.Params, batch: Arrays, constants: Constants) -> None:
+        traced = self.loss.noisy(weights, batch, constants)
+        if traced.sources:
             # A law without a partner is refused now, rather than after the naive run.
-            if problem.space.why_no_partner:
-                estimate(problem, None, GrowthControl(), as_key(0))
-            rates = [source.component.standard.tail_rate for source in problem.sources]
-            self.kind = problem.kind
-            self._has_frequency_limit = problem.dependence.oscillates and min(rates) < math.inf
+            if traced.space.why_no_partner:
+                estimate(traced, None, GrowthControl(), as_key(0))
+            rates = [source.component.standard.tail_rate for source in traced.sources]
+            self.kind = traced.kind
+            self._has_frequency_limit = traced.dependence.oscillates and min(rates) < math.inf
 
-    def too_fast(self, weights: Any) -> bool:
+    def too_fast(self, weights: optax.Params) -> bool:
         """Whether the loss oscillates too fast for bounded noise to give a finite variance."""
         if not self._has_frequency_limit:
             return False
         batch = place(self.feed.batch, self.loss.mesh)
         return not compiled(_frequency_load, self.loss)(weights, batch, self.constants) < 0.5
 
-    def run(self, candidates: Sequence[Candidate], start: Any) -> list[Run]:
+    def run(self, candidates: Sequence[Candidate], start: optax.Params) -> list[Run]:
         """Trains the candidates side by side, on the same batches."""
         begin, advance = (compiled(f, self.stepper) for f in (Stepper.start, Stepper.advance))
         runs = [Run(candidate, begin(start)) for candidate in candidates]
@@ -146,14 +146,14 @@ class Trainer:
         self.skipped += sum(int(r.state.skipped) for r in runs if r.candidate.growth is None)
         return runs
 
-    def score(self, candidate: Candidate, step: int, weights: Any) -> Checkpoint:
+    def score(self, candidate: Candidate, step: int, weights: optax.Params) -> Checkpoint:
         """The model with its estimated clean risk."""
         terms = self._terms(self.estimator, weights)
         # Losses have no declared lower bound, but most are never negative.
         impossible = Risk.of(terms).value < 0 <= self._terms(None, weights).min()
         return Checkpoint(candidate, step, weights, terms, impossible)
 
-    def _terms(self, estimator: RiskEstimator | None, weights: Any) -> np.ndarray:
+    def _terms(self, estimator: RiskEstimator | None, weights: optax.Params) -> np.ndarray:
         if self._scorer is None:
             # Trained weights show an interaction of rows that initial zeros could hide.
             data = self.feed.batch, self.constants, self.feed.held_out

@@ -5,9 +5,9 @@ and the corrected loss, which may be unbounded below, has its useful minimum nex
 """
 
 import math
-from typing import Any
 
 import jax
+import optax
 
 from ccsgd_jax._continuation import GrowthControl, Kind
 from ccsgd_jax._train._runs import Run, Trainer
@@ -41,7 +41,7 @@ class Search:
         chosen: the best model of all.
     """
 
-    def __init__(self, trainer: Trainer, start: Any, epochs: int) -> None:
+    def __init__(self, trainer: Trainer, start: optax.Params, epochs: int) -> None:
         self.trainer, kind = trainer, trainer.kind
         exact: list[Candidate] = [EXACT] if kind is not None and trainer.estimator.exact else []
         controllable = kind is not None and kind > Kind.POLYNOMIAL

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import optax
 
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._evaluation import Risk
@@ -51,7 +52,7 @@ class Checkpoint:
 
     candidate: Candidate
     step: int
-    weights: Any
+    weights: optax.Params
     terms: np.ndarray
     impossible: bool = False
 

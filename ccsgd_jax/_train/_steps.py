@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -83,7 +84,7 @@ class Stepper:
         batches: Arrays,
         steps: int,
         constants: Constants,
-        key: jax.Array,
+        key: chex.PRNGKey,
     ) -> State:
         """Takes a step on each of the first batches. `growth` is None for plain gradients."""
 
@@ -102,7 +103,7 @@ class Stepper:
         share: float,
         batch: Arrays,
         constants: Constants,
-        key: jax.Array,
+        key: chex.PRNGKey,
     ) -> State:
         count = state.average.steps
 

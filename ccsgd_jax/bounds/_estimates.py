@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
 import optax
@@ -26,13 +27,13 @@ class GradientNoise(NamedTuple):
 def gradient_bound(
     loss_fn: Callable[..., jax.Array],
     points: Sequence[optax.Params],
-    inputs: Any,
+    inputs: chex.ArrayTree,
     args: tuple = (),
     *,
     omega: Any,
     batch_size: int = 1,
     rule: Any = None,
-    key: int | jax.Array = 0,
+    key: int | chex.PRNGKey = 0,
 ) -> float:
     """Estimates B, the greatest √E‖G‖² of the corrected gradient G over `points`.
 
@@ -65,13 +66,13 @@ def gradient_bound(
 def gradient_noise(
     loss_fn: Callable[..., jax.Array],
     points: Sequence[optax.Params],
-    inputs: Any,
+    inputs: chex.ArrayTree,
     args: tuple = (),
     *,
     omega: Any,
     batch_size: int = 1,
     rule: Any = None,
-    key: int | jax.Array = 0,
+    key: int | chex.PRNGKey = 0,
 ) -> GradientNoise:
     """Estimates (σ², ρ) in E‖G − ∇F‖² ≤ σ² + ρ‖∇F‖², for the corrected gradient G.
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from fractions import Fraction
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +37,7 @@ class StandardUniform(EntireLaw):
     def mgf(self, s: np.ndarray) -> np.ndarray:
         return _sinhc(s)
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -1, 1)
 
     def partner_quantile(self, probability: jax.Array) -> jax.Array:
@@ -55,10 +56,12 @@ class StandardTriangular(EntireLaw):
     def mgf(self, s: np.ndarray) -> np.ndarray:
         return _sinhc(s / 2) ** 2
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jnp.subtract(*jax.random.uniform(key, (2, *shape), dtype))
 
-    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample_partner(
+        self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> jax.Array:
         u, v = (open_uniform(k, shape, dtype) for k in (key, jax.random.fold_in(key, 2**31)))
         return jnp.log(u * v / ((1 - u) * (1 - v))) / (2 * math.pi)
 
@@ -80,7 +83,7 @@ class StandardSigns(EntireLaw):
     def mgf(self, s: np.ndarray) -> np.ndarray:
         return np.cosh(s / self.trials) ** self.trials
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         if self.trials == 1:
             return jax.random.rademacher(key, shape, dtype)
         return jax.random.binomial(key, self.trials, 0.5, shape, dtype) * 2 / self.trials - 1
@@ -109,7 +112,7 @@ class StandardLevels(EntireLaw):
         half_step = s / (self.levels - 1)
         return _sinhc(self.levels * half_step) / _sinhc(half_step)
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         level = jax.random.randint(key, shape, 0, self.levels).astype(dtype)
         return level * 2 / (self.levels - 1) - 1
 
@@ -130,7 +133,7 @@ class StandardThreePoint(EntireLaw):
     def mgf(self, s: np.ndarray) -> np.ndarray:
         return self.p_zero + (1 - self.p_zero) * np.cosh(s)
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         draws = jax.random.uniform(key, shape, dtype, -1, 1)
         return jnp.sign(draws) * (abs(draws) >= self.p_zero)
 
@@ -163,5 +166,5 @@ class StandardBeta(EntireLaw):
 
         return hyp0f1(self.alpha + 0.5, s**2 / 4)
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return 2 * jax.random.beta(key, self.alpha, self.alpha, shape, dtype) - 1

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NoReturn
 
+import chex
 import jax
 import numpy as np
 from jax.typing import DTypeLike
@@ -47,7 +48,9 @@ class EntireLaw(StandardLaw):
         """The inverse of V's distribution function."""
         return look_up(self._quantiles, logit(probability))
 
-    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample_partner(
+        self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> jax.Array:
         if self.why_no_partner:
             refuse_partner(self)
         return self.partner_quantile(open_uniform(key, shape, dtype))

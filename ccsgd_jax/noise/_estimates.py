@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import numpy as np
 
 from ccsgd_jax._numerics import Labels, as_floats, axes_of, column_order
@@ -132,7 +133,7 @@ def estimate_from_validation(observed: Any, true: Any, *, diagonal: bool = False
     return _pooled((noisy - clean)[None], diagonal, "at least two rows with known true values")
 
 
-def from_reliability(reliability: Any, inputs: Any) -> Gaussian:
+def from_reliability(reliability: Any, inputs: chex.ArrayTree) -> Gaussian:
     """Independent Gaussian errors of variance (1 − reliability)·Var W.
 
     Args:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,7 +63,7 @@ def look_up(table: np.ndarray, logits: jax.Array) -> jax.Array:
     return jnp.copysign(start + (position - index.astype(logits.dtype)) * rise, logits)
 
 
-def open_uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+def open_uniform(key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """Uniform draws on (0, 1), never at an end, and exactly symmetric about ½."""
     draws = jax.random.uniform(key, shape, dtype)
     return draws + jnp.finfo(draws.dtype).eps / 2

@@ -6,6 +6,7 @@ import math
 from fractions import Fraction
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +39,7 @@ class _Normal(EntireLaw):
     def mgf(self, s: np.ndarray) -> np.ndarray:
         return np.exp(s**2 / 2)
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         # Box-Muller compiles to one kernel; jax.random.normal takes three, and repeats its bits.
         radial, angular = (
             open_uniform(k, shape, dtype) for k in (key, jax.random.fold_in(key, 2**31))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,14 +61,14 @@ class Law(abc.ABC):
         """Whether `observed` averages readings, instead of returning the inputs."""
         return False
 
-    def sample(self, key: jax.Array, shape: Any = (), dtype: DTypeLike = float) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: Any = (), dtype: DTypeLike = float) -> jax.Array:
         """Draws the error U on inputs of this shape."""
         if self.reads_replicates:
             raise ValueError("noise.Replicates does not know its variance. Sample a Gaussian.")
         return self._draw(key, shape, dtype, partner=False)
 
     def sample_partner(
-        self, key: jax.Array, shape: Any = (), dtype: DTypeLike = float
+        self, key: chex.PRNGKey, shape: Any = (), dtype: DTypeLike = float
     ) -> jax.Array:
         """Draws V, with φ_V = 1 / M_U. `Replicates` takes the readings in place of a shape."""
         if self.reads_replicates and not getattr(shape, "ndim", 0):
@@ -114,7 +115,7 @@ class Law(abc.ABC):
         """Each entry of `matrix @ U`, or of U, as a sum of independent variables."""
         raise ValueError(f"The error of {type(self).__name__} has no known moments or MGF.")
 
-    def _draw(self, key: jax.Array, shape: Any, dtype: DTypeLike, partner: bool) -> jax.Array:
+    def _draw(self, key: chex.PRNGKey, shape: Any, dtype: DTypeLike, partner: bool) -> jax.Array:
         working = jnp.result_type(dtype, jnp.float32)
         inputs = jnp.asarray(shape) if getattr(shape, "ndim", 0) else jnp.zeros(shape, working)
         parts = [part for part in self.components(inputs) if not part.vanishing]

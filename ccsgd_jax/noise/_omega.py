@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -65,7 +66,7 @@ def _listed_shape(node: Any) -> tuple[int, ...] | None:
     return None if shape is None else (len(node), *shape)
 
 
-def laws_by_leaf(laws: Any, inputs: Any) -> list[Law | None]:
+def laws_by_leaf(laws: Any, inputs: chex.ArrayTree) -> list[Law | None]:
     """The law of each of `jax.tree.leaves(inputs)`, given a prefix made by `as_laws`."""
     sequence = isinstance(inputs, list | tuple)
     if isinstance(laws, _Listed):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any, NoReturn
 
+import chex
 import jax
 import numpy as np
 from jax.typing import DTypeLike
@@ -19,7 +20,9 @@ NOT_ENTIRE = "its moment generating function is not finite everywhere"
 
 
 class _Partnerless(StandardLaw):
-    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> NoReturn:
+    def sample_partner(
+        self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> NoReturn:
         refuse_partner(self)
 
     def partner_rule(self, nodes: int) -> NoReturn:
@@ -37,7 +40,7 @@ class _StandardLaplace(_Partnerless):
         with np.errstate(divide="ignore"):
             return np.where(abs(s.real) < 1, 1 / (1 - s**2), np.inf)
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.laplace(key, shape, dtype)
 
 
@@ -54,7 +57,7 @@ class _StandardGamma(_Partnerless):
         with np.errstate(all="ignore"):
             return np.where(s.real < 1, np.exp(-self.alpha * (s + np.log1p(-s))), np.inf)
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.gamma(key, self.alpha, shape, dtype) - self.alpha
 
 
@@ -75,7 +78,7 @@ class _StandardStudent(_Partnerless):
     def mgf(self, s: np.ndarray) -> np.ndarray:
         return np.where(s == 0, 1, np.where(s.real == 0, np.nan, np.inf))
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.t(key, self.df, shape, dtype)
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 from jax.typing import DTypeLike
@@ -19,14 +20,16 @@ class StandardLaw(abc.ABC):
         """E U^k for k = 0, ..., order."""
 
     @abc.abstractmethod
-    def sample_partner(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample_partner(
+        self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> jax.Array:
         """Independent draws of V, whose characteristic function is 1 / M_U."""
 
     @abc.abstractmethod
     def partner_rule(self, nodes: int) -> tuple[np.ndarray, np.ndarray]:
         """The ascending nodes and the weights of the Gauss rule for V."""
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         """Independent draws of U."""
         raise ValueError(
             "This law cannot be sampled from what is known of it. To simulate its errors, give "

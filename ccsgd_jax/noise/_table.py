@@ -6,6 +6,7 @@ import functools
 from fractions import Fraction
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +40,7 @@ class _TableLaw(CustomLaw):
         terms = (p * np.exp(s * u) for u, p in zip(self.values, self.chances, strict=True))
         return sum(terms, np.zeros(()))
 
-    def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         values, chances = jnp.array(self.values, dtype), jnp.array(self.chances, dtype)
         return jax.random.choice(key, values, shape, p=chances)
 

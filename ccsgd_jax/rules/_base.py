@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,7 +91,7 @@ class Rule(abc.ABC):
     """A way to take the expectation over V. Rules are hashable, and static under jit."""
 
     @abc.abstractmethod
-    def nodes(self, space: Space, key: jax.Array) -> Nodes:
+    def nodes(self, space: Space, key: chex.PRNGKey) -> Nodes:
         """The nodes for one evaluation."""
 
     def __init_subclass__(cls) -> None:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,7 +59,7 @@ class Gauss(Rule):
     def __repr__(self) -> str:
         return f"Gauss({self.points})"
 
-    def nodes(self, space: Space, key: jax.Array) -> Nodes:
+    def nodes(self, space: Space, key: chex.PRNGKey) -> Nodes:
         if space.why_no_partner:
             raise ValueError(
                 f"Gauss rules need a partner law, but {space.why_no_partner}. Use rules.Exact()."
@@ -105,7 +106,7 @@ class Exact(Rule):
         off_centre = sum(math.comb(d, s) * points**s for s in range(1, degree // 2 + 1))
         return 1 + off_centre // (2 if halved else 1)
 
-    def nodes(self, space: Space, key: jax.Array) -> Nodes:
+    def nodes(self, space: Space, key: chex.PRNGKey) -> Nodes:
         if space.degree > LARGEST_DEGREE:
             raise ValueError(
                 f"rules.Exact() needs a polynomial loss of degree at most {LARGEST_DEGREE} in the "

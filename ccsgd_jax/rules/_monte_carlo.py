@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +31,7 @@ class MonteCarlo(Rule):
     def __post_init__(self) -> None:
         require_count(m=self.m)
 
-    def nodes(self, space: Space, key: jax.Array) -> Nodes:
+    def nodes(self, space: Space, key: chex.PRNGKey) -> Nodes:
         def at(index: jax.Array) -> Node:
             real: list[jax.Array | None] = []
             imaginary = []
@@ -72,7 +73,7 @@ def _roots_of_unity(standard: StandardLaw, degree: int) -> list[np.ndarray]:
 
 
 def _formal_draw(
-    standard: StandardLaw, degree: int, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype
+    standard: StandardLaw, degree: int, key: chex.PRNGKey, shape: tuple[int, ...], dtype: np.dtype
 ) -> tuple[jax.Array, jax.Array]:
     real = imaginary = jnp.zeros(shape, dtype)
     for number, table in enumerate(_roots_of_unity(standard, degree)):

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,7 +52,7 @@ class SphericalRadial(Rule):
         radii = self.degree // 2
         return 1 + self.repeats * radii * len(_sphere(dimension, self.degree)[1])
 
-    def nodes(self, space: Space, key: jax.Array) -> Nodes:
+    def nodes(self, space: Space, key: chex.PRNGKey) -> Nodes:
         d, rows = space.dimension, space.rows
         if not space.is_gaussian:
             raise ValueError(

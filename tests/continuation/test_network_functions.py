@@ -10,8 +10,11 @@ import optax
 import pytest
 from continuation_tools import assert_continues, continued, points
 
+import ccsgd_jax as ccsgd
 from ccsgd_jax._continuation._functions import FUNCTIONS
 from ccsgd_jax._numerics import sincos
+
+pytestmark = pytest.mark.optimised
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -191,3 +194,20 @@ def test_large_logits_do_not_overflow():
     a, b, t = points()
     re, _ = continued(lambda x, t: jax.nn.logsumexp(x, -1))(1e4 * a, b, t)
     np.testing.assert_allclose(re, 1e4 * a.max(-1))
+
+
+def test_sincos_of_any_float32():
+    rng = np.random.default_rng(0)
+    x = np.float32(10 ** rng.uniform(-3, 38.5, 20_000) * rng.choice([-1, 1], 20_000))
+    wide = x.astype(float)
+    np.testing.assert_allclose(jax.jit(sincos)(x), [np.sin(wide), np.cos(wide)], 0, 5e-7)
+    assert np.isnan(sincos(np.float32([np.inf, -np.inf, np.nan]))).all()
+
+
+@pytest.mark.parametrize("function", [jnp.sin, jnp.cos])
+def test_a_large_clean_column_keeps_its_phase(function):
+    x = jnp.array([[1e5, 5e6, 1.7e9, 0.3]])
+    loss = ccsgd.corrected_loss(lambda theta, x: function(x) @ theta, [0, 0, 0, 0.01])
+    np.testing.assert_allclose(
+        jax.grad(loss)(jnp.ones(4), x, key=0)[:3], function(x[0, :3]), 0, 1e-6
+    )

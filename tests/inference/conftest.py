@@ -17,19 +17,3 @@ def recovers():
         assert np.any(np.abs(np.asarray(result.naive) - truth) > 5 * errors), result
 
     return check
-
-
-@pytest.fixture
-def compilations():
-    """A list that grows by one with each compilation."""
-    import jax
-
-    events = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)

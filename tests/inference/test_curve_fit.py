@@ -92,6 +92,8 @@ def test_bounds(rng):
     capped = ccsgd.curve_fit(line, x, y, [0, 1], x_err=0.5, bounds=(-np.inf, [9, 1.8]))
     assert_allclose(capped.params, [np.mean(y - 1.8 * x), 1.8])
     assert np.isnan(capped.std_errors[1]) and "at bound" in capped.summary()
+    assert np.isnan(capped.covariance).tolist() == [[False, True], [True, True]]
+    assert np.isfinite(capped.predict([1.0], level=0.9)).all()
     assert capped.std_errors[0] == pytest.approx(np.std(y - 1.8 * x) / np.sqrt(500), rel=0.01)
     released = ccsgd.curve_fit(line, x, y, [0, 3], x_err=0.5, bounds=([-9, 1.8], 9))
     assert_allclose([*released.params, released.naive[1]], [*free.params, 1.8])

@@ -291,3 +291,57 @@ def test_bad_input(rng):
 def test_importing_loads_no_optional_package():
     code = "import sys, ccsgd_jax; print({'pandas', 'formulaic', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def scaled_backwards(scale):
+    identity = jax.custom_vjp(lambda p: p)
+    identity.defvjp(lambda p: (identity(p), None), lambda _, g: (scale * g,))
+    return identity
+
+
+def scaled_forwards(scale):
+    identity = jax.custom_jvp(lambda p: p)
+    identity.defjvp(lambda p, t: (identity(*p), scale * t[0]))
+    return identity
+
+
+@pytest.mark.parametrize("scaled", [scaled_backwards, scaled_forwards])
+@pytest.mark.parametrize("scale", [2.0, np.array([0.1, 10.0])])
+def test_a_rescaled_gradient_has_the_same_root_and_errors(rng, scaled, scale):
+    w, y = noisy_line(rng)
+    result = ccsgd.fit(lambda p, w, y: line(scaled(scale)(p), w, y), [0, 0], w + 5, y, omega=0.25)
+    beta, influence = moments(w + 5, y, 0.25)
+    assert_allclose(result.params, beta, rtol=1e-7)
+    assert_allclose(result.covariance, influence.T @ influence * 400 / 398, rtol=1e-5)
+
+
+def test_a_rescaled_gradient_of_a_curved_loss_in_clusters(rng):
+    z = rng.normal(1, 1, (3000, 1))
+    data = rng.normal(z, 0.5), (rng.poisson(np.exp(0.5 * z[:, 0])),)
+    skewed, options = scaled_backwards(np.array([5, 0.2])), {"cluster": np.arange(3000) % 40}
+    right = ccsgd.fit(poisson, [0, 0], *data, omega=0.25, **options)
+    result = ccsgd.fit(lambda p, *a: poisson(skewed(p), *a), [0, 0], *data, omega=0.25, **options)
+    assert_allclose([result.params, result.std_errors], [right.params, right.std_errors], 1e-4)
+    assert_allclose(result.path.estimates, right.path.estimates, atol=1e-4)
+
+
+def test_a_term_that_only_a_rule_holds_is_honoured(rng):
+    decay = jax.custom_jvp(lambda p: 0 * p)
+    decay.defjvp(lambda p, t: (0 * p[0], 2 * p[0] * t[0]))
+    w, y = noisy_line(rng)
+    result = ccsgd.fit(lambda p, w, y: line(p, w, y) + decay(p).sum(), [0, 0], w, y, omega=0.25)
+    beta, influence = moments(w, y, 0.25, ridge=1.0)
+    assert_allclose(result.params, beta, rtol=1e-7)
+    assert_allclose(result.covariance, influence.T @ influence * 400 / 398, rtol=1e-5)
+
+
+def test_stop_gradient_states_an_estimating_equation(rng):
+    w, y = noisy_line(rng)
+
+    def surrogate(p, w, y):
+        return jax.lax.stop_gradient(p[0] + p[1] * w - y) * (p[0] + p[1] * w)
+
+    result = ccsgd.fit(surrogate, [0, 0], w, y, omega=0.25)
+    beta, influence = moments(w, y, 0.25)
+    assert_allclose(result.params, beta, rtol=1e-7)
+    assert_allclose(result.covariance, influence.T @ influence * 400 / 398, rtol=1e-5)

@@ -84,7 +84,7 @@ class Terms:
 
         try:
             with jax.enable_x64(True):
-                problem = NoisyLoss(total, np.ones(()), read_batch(1.0, noisy, (clean,)))
+                traced = NoisyLoss(total, np.ones(()), read_batch(1.0, noisy, (clean,)))
         except NotAnalyticError as error:
             raise NotAnalyticError(f"The term {factor.name} cannot be corrected. {error}") from None
         except Exception as error:  # The factor is the user's code.
@@ -93,7 +93,7 @@ class Terms:
                 "on a noisy column. Use arithmetic, center, scale, poly, or smooth functions such "
                 "as np.exp and np.sin; splines and categories of a noisy column have kinks."
             ) from error
-        return problem.kind == Kind.POLYNOMIAL and problem.degree <= 1
+        return traced.kind == Kind.POLYNOMIAL and traced.degree <= 1
 
     def _refuse_row_mixing(self, factor: Factor) -> None:
         source, count = self.design.source, len(self.design.sample.design)

@@ -1,6 +1,7 @@
 """The estimating equations of any loss: the gradient of its complex correction, row by row."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -41,6 +42,31 @@ _IN_FLIGHT = 16
 _KEPT_SCORES = 2**20
 
 
+class ScoreMixing:
+    """Turns scores ψ with a lopsided Jacobian J into Jᵀ Cov(ψ)⁻¹ ψ, which is like a gradient.
+
+    That changes neither the root nor the sandwich. The matrix is that of the naive fit.
+    """
+
+    matrix: np.ndarray | None = None
+
+    def applied(self, here: Evaluation, share: float, basis: np.ndarray) -> Evaluation:
+        if share == 0 and here.finite:
+            size = np.sqrt(abs(np.outer(*[np.diag(here.jacobian)] * 2)))
+            self.matrix = None
+            if (abs(here.jacobian - here.jacobian.T) > 1e-3 * size).any():
+                spread = here.meat + np.diag(1e-12 * np.diag(here.meat) + 1e-300)
+                mixing = np.linalg.solve(spread, here.jacobian)
+                self.matrix = basis @ mixing @ np.linalg.inv(basis)
+        mix = functools.partial(self.of_rows, basis=basis)
+        return Evaluation(None, mix(here.score), mix(here.jacobian.T).T, mix(mix(here.meat).T))
+
+    def of_rows(self, scores: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        return (
+            scores if self.matrix is None else scores @ np.linalg.solve(basis, self.matrix @ basis)
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class LossEquations:
     """The corrected score under one rule.
@@ -48,6 +74,7 @@ class LossEquations:
     Attributes:
         rule: how the mean over V is taken.
         size: how many rows a chunk has.
+        mixing: shared by all the rules of one fit.
         seed: 0 or 1, for a random rule's draws. They are fixed, so the equations are smooth.
     """
 
@@ -56,6 +83,7 @@ class LossEquations:
     additivity: Additivity
     rule: Rule
     size: int
+    mixing: ScoreMixing
     seed: int = 0
     _latest: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, compare=False)
     # A result keeps its programs, so that its path never runs the user's code again.
@@ -76,7 +104,7 @@ class LossEquations:
         loss, score, curvature, meat = np.split(sums / self.rows, [1, 2, 2 + len(theta)])
         jacobian = (curvature @ basis).T
         if not self.loss.true_gradient:  # Then the scores are the gradient of no loss.
-            return Evaluation(None, score[0], jacobian, meat)
+            return self.mixing.applied(Evaluation(None, score[0], jacobian, meat), share, basis)
         return Evaluation(loss[0, 0], score[0], (jacobian + jacobian.T) / 2, meat)
 
     def scores(
@@ -84,7 +112,8 @@ class LossEquations:
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """`alone` says that `evaluate` may never be called, so a smaller program is compiled."""
         for numbers, out in self._run(theta, share, basis, hessian=not alone):
-            yield real_rows(numbers, out[0], self.loss.mesh)
+            index, scores = real_rows(numbers, out[0], self.loss.mesh)
+            yield index, self.mixing.of_rows(scores, basis)
 
     def losses(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """Each row's corrected loss."""

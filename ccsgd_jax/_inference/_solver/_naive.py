@@ -1,5 +1,6 @@
 """The uncorrected fit, from which the correction starts."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -102,7 +103,7 @@ def _descend(
         trial = equations.evaluate(step.theta, 0.0, basis)
         move = np.linalg.solve(white_basis, step.theta - theta)
         rise = _rise(here, trial, whitening @ move) if trial.finite else np.inf
-        expected, length = white.score @ move + move @ move / 2, np.linalg.norm(metric @ move)
+        expected, length = white.score @ move + move @ move / 2, math.hypot(*metric @ move)
         if rise > expected / 4:
             radius = min(radius, length) / (2 if rise < 0 else 4 * 2**failures)
         elif rise < 3 * expected / 4:

@@ -11,9 +11,9 @@ import numpy as np
 
 from ccsgd_jax._continuation import Kind
 from ccsgd_jax._correction import rows_at_once
-from ccsgd_jax._data import Additivity, Arrays, BoundLoss, Dataset, chunk_size, traced
+from ccsgd_jax._data import Additivity, Arrays, BoundLoss, Dataset, chunk_size, compiled
 from ccsgd_jax._inference._solver._equations import FitError
-from ccsgd_jax._inference._solver._loss_equations import LossEquations, row_by_row
+from ccsgd_jax._inference._solver._loss_equations import LossEquations, ScoreMixing, row_by_row
 from ccsgd_jax._inference._solver._naive import Minimum
 from ccsgd_jax._inference._solver._newton import Box, standard_error
 from ccsgd_jax._inference._solver._replicates import with_known_covariance
@@ -89,25 +89,26 @@ class LossProfile:
 
 def _classify(loss: BoundLoss, theta: jax.Array, chunk: Arrays, shared: Arrays) -> LossProfile:
     """Only ever traced, so that JAX caches the answer. A loss with a kink is refused here."""
-    problem = row_by_row(loss, theta, chunk, shared, jnp.ones(_PROBE_ROWS), 1.0)
-    program = problem.bottleneck.tail if problem.sources and problem.bottleneck else problem.program
-    space, width = problem.space, max(program.footprint / _PROBE_ROWS, 1)
-    nodes = Exact.evaluations(space) if problem.sources else 1
-    only_draws = bool(space.why_only_draws or (problem.sources and space.interacting))
-    return LossProfile(problem.kind, space.dimension, nodes, space.is_gaussian, only_draws, width)
+    traced = row_by_row(loss, theta, chunk, shared, jnp.ones(_PROBE_ROWS), 1.0)
+    program = traced.bottleneck.tail if traced.sources and traced.bottleneck else traced.program
+    space, width = traced.space, max(program.footprint / _PROBE_ROWS, 1)
+    nodes = Exact.evaluations(space) if traced.sources else 1
+    only_draws = bool(space.why_only_draws or (traced.sources and space.interacting))
+    return LossProfile(traced.kind, space.dimension, nodes, space.is_gaussian, only_draws, width)
 
 
 def candidate_rules(
     loss: BoundLoss, data: Dataset, theta: np.ndarray, additivity: Additivity | None = None
 ) -> list[CheckedRule]:
     """The rules worth trying on a loss, cheapest first."""
-    profile = traced(_classify, loss)(theta, data.blank(_PROBE_ROWS), data.shared).out_info
+    classify, mixing = compiled(_classify, loss), ScoreMixing()
+    profile = classify(theta, data.blank(_PROBE_ROWS), data.shared, trace_only=True).out_info
 
     def under(rule: Rule, nodes: float, seed: int = 0) -> LossEquations:
         size = chunk_size(len(theta) * (nodes * profile.width + len(theta) + data.width))
         # A chunk that fits the cache is not split into a loop over nodes, which is slower.
         size = rows_at_once(nodes * profile.width, size)
-        return LossEquations(loss, data, additivity or Additivity(), rule, size, seed)
+        return LossEquations(loss, data, additivity or Additivity(), rule, size, mixing, seed)
 
     d, candidates = profile.dimension, []
     if not profile.only_draws:
