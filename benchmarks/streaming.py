@@ -42,7 +42,7 @@ PROBLEMS = {
 BATCH_SIZE = 2
 _plain = functools.partial(plug_in, power=0, burn_in=2000)
 _scaling = functools.partial(random_scaling, burn_in=2000)
-# The optimiser, γ, α, and the number of updates.
+# The optimiser, γ, α, the number of updates, and any factor on the steps.
 _SHARED = {
     "plug_in, α = 1": (plug_in, 1000, 1.0, 10_000),
     "plug_in, α = 0.7": (plug_in, 1000, 0.7, 10_000),
@@ -57,6 +57,7 @@ OPTIMIZERS = {
     | {
         "plug_in, α = 0.55, power=0": (_plain, 20_000, 0.55, 40_000),
         "random_scaling, α = 2/3": (_scaling, 3000, 2 / 3, 100_000),
+        "random_scaling, α = 2/3, long steps": (_scaling, 20_000, 2 / 3, 12_000, 3),
     },
 }
 
@@ -77,12 +78,13 @@ def batches_of(draw_rows, key, count):
     return jax.tree.map(lambda x: x.reshape(count, BATCH_SIZE, *x.shape[1:]), rows)
 
 
-def coverage_of(problem, runs, make, gamma, alpha, updates):
+def coverage_of(problem, runs, make, gamma, alpha, updates, stretch=1):
     draw_rows, loss_fn, omega, truth, first_step = PROBLEMS[problem]
 
     def run(key):
         rows_key, key = jax.random.split(key)
-        optimizer = make(omega, first_step * gamma**alpha, gamma, alpha, loss_fn=loss_fn, key=key)
+        c = stretch * first_step * gamma**alpha
+        optimizer = make(omega, c, gamma, alpha, loss_fn=loss_fn, key=key)
 
         def chunk(carry, key):
             return advance(optimizer, carry, batches_of(draw_rows, key, CHUNK)), None

@@ -90,6 +90,19 @@ def test_the_bias_of_long_steps_on_a_lopsided_loss_is_counted():
     assert predicted == pytest.approx(np.mean(errors**2), abs=3 * np.std(errors**2) / 10)
 
 
+@pytest.mark.parametrize(("c", "alpha"), [(10.0, 0.55), (25.0, 2 / 3)])
+def test_random_scaling_covers_despite_the_bias_of_long_steps(c, alpha):
+    lopsided = lambda p, w, y: (
+        jnp.exp(p["bias"]) - p["bias"] * 2 * (y - w) + (p["slope"] - w) ** 2 / 2
+    )
+    make = functools.partial(streaming.random_scaling, c=c, gamma=2000, alpha=alpha, burn_in=100)
+    results = [streaming.intervals(state) for state in many_runs(make, 100, loss_fn=lopsided)]
+    errors, lower, upper = np.array([[end["bias"] for end in r[:3]] for r in results], float).T
+    assert errors.mean() < -1.5 * errors.std()
+    assert np.mean((lower < 0) & (upper > 0)) >= 0.93
+    assert np.median(upper - lower) / 2 < 4 * np.sqrt(np.mean(errors**2))
+
+
 def test_intervals_miss_without_the_correction():
     states = many_runs(functools.partial(streaming.plug_in, c=2.0, gamma=50), 10, omega=0.0)
     assert coverage(states, 0.95, "average").max() == 0

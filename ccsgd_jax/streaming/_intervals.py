@@ -43,8 +43,8 @@ def intervals(
 
     Each batch must be fresh: a second pass over the same rows makes the intervals too narrow.
     With `plug_in`, the covariance is that of the linearised recursion after the steps taken, which
-    tends to that of the central limit law. The biases that the start and long steps leave are
-    estimated too, and widen the intervals.
+    tends to that of the central limit law. With either optimiser, the biases that the start and
+    long steps leave widen the intervals.
 
     Args:
         state: the state of `plug_in` or of `random_scaling`.

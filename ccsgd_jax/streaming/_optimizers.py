@@ -142,15 +142,15 @@ def random_scaling(
 
     The error of the average θ̄_t is divided by √(V_t/t), where V_t = t⁻² Σ s²(θ̄_s − θ̄_t)². The
     ratio has a known limit law, free of the Hessian and of the noise. The intervals are about 1.3
-    times as wide as those of `plug_in`, and a step costs one gradient.
+    times as wide as those of `plug_in`. Long steps bias the average unless the loss is quadratic,
+    so a step takes two more gradients, which estimate that bias and widen the intervals.
 
     Args:
         omega: the noise, as for `complex_correction`.
         c: the scale of the steps.
         gamma: the delay of the steps.
         alpha: the power of their decay, strictly between 1/2 and 1. Near 1 the iterates mix
-            slowly. Near 1/2, unless the loss is quadratic, the average keeps a bias of the order
-            of the step, which these intervals cannot see.
+            slowly. Near 1/2 the bias fades slowly.
         burn_in: the number of first updates to leave out. Leaving out the approach from a far
             start makes the intervals narrower.
         **options: `loss_fn`, `key`, `rule` or `axis_name`, for `complex_correction`.
@@ -182,14 +182,30 @@ def random_scaling(
     ) -> tuple[optax.Updates, RandomScalingState]:
         gradient, corrected = correction.update(updates, state.correction, params, **batch)
         step, iterate, average, n = _descend(gradient, params, state.owed, state)
+
+        def gradient_at(point: optax.Params) -> optax.Updates:
+            return _weights(
+                correction.update(None, state.correction, _filled(point, params), **batch)[0]
+            )
+
+        def half_bias(near: Any, middle: Any, far: Any, spread: Any, jitter: Any) -> jax.Array:
+            # Twice the second difference is G's nonlinear part, and 2η·spread/jitter is about H⁻¹.
+            size = inverse_time(*state.settings[:3])(state.average.total.value)
+            ratio = jnp.where(jitter > 0, spread / jitter, 0)
+            return (2 * size * ratio * (2 * middle - near - far)).astype(far.dtype)
+
+        centre = state.average.average.value
+        middle = jax.tree.map(lambda x, y: (x + y) / 2, centre, _weights(params))
+        gradients = gradient_at(centre), gradient_at(middle), _weights(gradient)
+        # Moving the path's mean by half the bias off the path widens the intervals by enough.
+        shift = jax.tree.map(half_bias, *gradients, state.spread, state.jitter)
         # Welford's update; the sums of squares themselves would cancel in float32.
         share = 6 / ((1 + 1 / n) * (2 * n + 1))  # n² / Σ s²
-        mean = move_towards(state.path_mean, average.average.value, share)
+        mean = move_towards(state.path_mean, optax.tree.add(average.average.value, shift), share)
         products = jax.tree.map(
-            lambda x, old, new: (x - old) * (x - new),
+            lambda x, old: (1 - share) * (x - old) ** 2,
             average.average.value,
             state.path_mean.value,
-            mean.value,
         )
         variance = move_towards(state.path_variance, products, share)
 
