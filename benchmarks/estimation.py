@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import ccsgd_jax as ccsgd
-from benchmarks.estimation_problem import TRUTH, arrays, corrected, odr, save, simex, simulate
+from benchmarks.baselines import simex_estimates
+from benchmarks.estimation_problem import TRUTH, arrays, corrected, odr, refitted, save, simulate
 
 
 def bias(task: str, inputs: str, quick: bool) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def coverage(task: str, inputs: str, quick: bool) -> dict[str, Any]:
 def error(task: str, inputs: str, quick: bool) -> dict[str, Any]:
     """The root mean square distance from the truth, on the same data sets for every method."""
     squares: dict[str, list[float]] = {}
-    failures = 0
+    failures, rational_failures = 0, []
     # The curve's errors are heavy-tailed, so it needs more data sets.
     data_sets = 1 if quick else 100 if task == "sine" else 20
     for seed in range(2000, 2000 + data_sets):
@@ -54,13 +55,24 @@ def error(task: str, inputs: str, quick: bool) -> dict[str, Any]:
                 zip(("corrected", "naive"), failure.path.estimates[[-1, 0]], strict=True)
             )
             failures += 1
-        estimates["SIMEX"] = simex(task, *arrays(data), refits=3 if quick else 100)[0]
+        simex, failed = simex_estimates(refitted(task, *arrays(data), 3 if quick else 100)[0])
+        estimates |= {name: simex[name] for name in ("quadratic SIMEX", "rational SIMEX")}
+        rational_failures.append(failed)
         if task == "sine":
             estimates["ODR"] = odr(*arrays(data))
         for method, estimate in estimates.items():
             squares.setdefault(method, []).append(np.sum((estimate - TRUTH[task]) ** 2))
     errors = {method: np.sqrt(np.mean(values)) for method, values in squares.items()}
-    return errors | {"failures": failures}
+    # The delta method for a ratio of root mean squares over paired data sets.
+    ours, rival = (np.array(squares[name]) for name in ("corrected", "rational SIMEX"))
+    ratio = errors["corrected"] / errors["rational SIMEX"]
+    spread = np.std(ours / ours.mean() - rival / rival.mean(), ddof=0 if quick else 1)
+    return errors | {
+        "over rational": ratio,
+        "its SE": ratio * spread / (2 * data_sets**0.5),
+        "failures": failures,
+        "rational failures": np.sum(rational_failures, axis=0).tolist(),
+    }
 
 
 def main() -> None:

@@ -66,8 +66,8 @@ def uncorrected(task: str, w: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np
     return fitted.params, fitted.cov_params()
 
 
-def simex(task: str, w: np.ndarray, y: np.ndarray, refits: int = 100) -> tuple[np.ndarray, ...]:
-    """Quadratic SIMEX with its jackknife covariance, at the defaults of R's simex."""
+def refitted(task: str, w: np.ndarray, y: np.ndarray, refits: int = 100) -> list[np.ndarray]:
+    """SIMEX's mean estimate and jackknife covariance at each level, with R simex's defaults."""
     rng, levels = np.random.default_rng(0), [uncorrected(task, w, y)]
     for level in SIMEX_LEVELS[1:]:
         fits = [
@@ -75,7 +75,12 @@ def simex(task: str, w: np.ndarray, y: np.ndarray, refits: int = 100) -> tuple[n
         ]
         estimates, covariances = map(np.array, zip(*fits, strict=True))
         levels.append((estimates.mean(axis=0), covariances.mean(axis=0) - np.cov(estimates.T)))
-    return tuple(extrapolate_polynomial(np.array(part), 2) for part in zip(*levels, strict=True))
+    return [np.array(part) for part in zip(*levels, strict=True)]
+
+
+def simex(task: str, w: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+    """Quadratic SIMEX with its covariance."""
+    return [extrapolate_polynomial(part, 2) for part in refitted(task, w, y)]
 
 
 def odr(w: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -38,6 +38,7 @@ def errors(runs: dict, index: int = 0) -> dict[str, np.ndarray]:
             if "SIMEX, stopped" in k and k.endswith(("apart" + suffix, "together" + suffix))
         ]
         found["SIMEX" + suffix] = min(variants, key=np.mean)
+    found["SIMEX, either"] = min(found["SIMEX"], found["SIMEX, longer"], key=np.mean)
     return found
 
 
@@ -59,7 +60,7 @@ def report(results: dict, cells: list[Cell]) -> None:
         for cell in synthetic:
             groups.setdefault(f"{field} {getattr(cell, field)}", []).append(cell)
     pairs = [("train", name) for name in columns if "chain" not in name and name != "train"]
-    for ours, theirs in [*pairs, ("chain", "naive chain")]:
+    for ours, theirs in [*pairs, ("train", "SIMEX, either"), ("chain", "naive chain")]:
         ratios = {c: r[ours].mean() / r[theirs].mean() for c, r in table.items() if ours in r}
         worst = max(ratios, key=ratios.get)
         print(f"\n{ours} / {theirs}: worst {ratios[worst]:.2f} at {_name(worst)}; geometric means:")
@@ -67,7 +68,8 @@ def report(results: dict, cells: list[Cell]) -> None:
             if known := [ratios[cell] for cell in members if cell in ratios]:
                 print(f"  {group}: {geometric_mean(known):.3f}", end="")
         single = max(np.max(r[ours] / r[theirs]) for r in table.values() if ours in r)
-        print(f"\n  worst single run: {single:.2f}")
+        lost = sum(ratios.get(cell, 0) > 1 for cell in synthetic)
+        print(f"\n  worst single run: {single:.2f}; synthetic cells lost: {lost}")
 
 
 def main(argv: list[str] | None = None) -> dict:
