@@ -188,17 +188,17 @@ def random_scaling(
                 correction.update(None, state.correction, _filled(point, params), **batch)[0]
             )
 
-        def half_bias(near: Any, middle: Any, far: Any, spread: Any, jitter: Any) -> jax.Array:
+        def shift_of(near: Any, middle: Any, far: Any, spread: Any, jitter: Any) -> jax.Array:
             # Twice the second difference is G's nonlinear part, and 2η·spread/jitter is about H⁻¹.
             size = inverse_time(*state.settings[:3])(state.average.total.value)
             ratio = jnp.where(jitter > 0, spread / jitter, 0)
-            return (2 * size * ratio * (2 * middle - near - far)).astype(far.dtype)
+            return (3 * size * ratio * (2 * middle - near - far)).astype(far.dtype)
 
         centre = state.average.average.value
         middle = jax.tree.map(lambda x, y: (x + y) / 2, centre, _weights(params))
         gradients = gradient_at(centre), gradient_at(middle), _weights(gradient)
-        # Moving the path's mean by half the bias off the path widens the intervals by enough.
-        shift = jax.tree.map(half_bias, *gradients, state.spread, state.jitter)
+        # Moving the path's mean by 3/4 of the bias widens the intervals. With 1/2 they cover 92%.
+        shift = jax.tree.map(shift_of, *gradients, state.spread, state.jitter)
         # Welford's update; the sums of squares themselves would cancel in float32.
         share = 6 / ((1 + 1 / n) * (2 * n + 1))  # n² / Σ s²
         mean = move_towards(state.path_mean, optax.tree.add(average.average.value, shift), share)
