@@ -143,7 +143,8 @@ def random_scaling(
     The error of the average θ̄_t is divided by √(V_t/t), where V_t = t⁻² Σ s²(θ̄_s − θ̄_t)². The
     ratio has a known limit law, free of the Hessian and of the noise. The intervals are about 1.3
     times as wide as those of `plug_in`. Long steps bias the average unless the loss is quadratic,
-    so a step takes two more gradients, which estimate that bias and widen the intervals.
+    so a step takes two more gradients, which estimate that bias and widen the intervals. They find
+    too little of it where the estimates are correlated; with long steps, use `plug_in` there.
 
     Args:
         omega: the noise, as for `complex_correction`.
