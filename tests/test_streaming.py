@@ -99,8 +99,15 @@ def test_random_scaling_covers_despite_the_bias_of_long_steps(c, alpha):
     results = [streaming.intervals(state) for state in many_runs(make, 100, loss_fn=lopsided)]
     errors, lower, upper = np.array([[end["bias"] for end in r[:3]] for r in results], float).T
     assert errors.mean() < -1.5 * errors.std()
-    assert np.mean((lower < 0) & (upper > 0)) >= 0.93
+    assert np.mean((lower < 0) & (upper > 0)) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 100)
     assert np.median(upper - lower) / 2 < 4 * np.sqrt(np.mean(errors**2))
+
+
+def test_random_scaling_refuses_steps_that_leave_a_large_bias():
+    steep = lambda p, w, y: jnp.exp(p["bias"]) - p["bias"] * 2 * (y - w) + (p["slope"] - w) ** 2
+    make = functools.partial(streaming.random_scaling, c=80.0, gamma=2000, burn_in=100)
+    with pytest.raises(ValueError, match="steps are too long"):
+        streaming.intervals(run(make, jax.random.key(0), loss_fn=steep)[0])
 
 
 def test_intervals_miss_without_the_correction():

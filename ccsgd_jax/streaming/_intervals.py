@@ -87,7 +87,7 @@ def intervals(
         raise ValueError("random_scaling has no interval for the last iterate. Use plug_in.")
     else:
         scale = _random_scale(part, t - settings.burn_in)
-        half_widths = random_scaling_quantile(float(level)) * scale
+        half_widths = random_scaling_quantile(float(level)) * scale + _bias(part, settings, t)
 
     centre, unravel = ravel_pytree(estimate)
     # Rounding moves the centre and each end by up to half a unit in the last place.
@@ -180,6 +180,20 @@ def _random_scale(state: RandomScalingState, n: float) -> np.ndarray:
         )
     drift = _flat(state.path_mean.value) - _flat(state.average.average.value)
     return np.sqrt((_flat(state.path_variance.value) + drift**2) * (1 + 1 / n) * (2 + 1 / n) / 6)
+
+
+def _bias(state: RandomScalingState, settings: Settings, t: float) -> np.ndarray:
+    """The size of the average's bias: that of the late iterates, in proportion to the mean step."""
+    late = abs(_flat(state.path_variance.remainder))
+    if (large := 3 * late > np.sqrt(_flat(state.spread))).any():
+        raise ValueError(
+            f"The steps are too long for this loss: they bias {large.sum()} of {large.size} "
+            "parameters by over a third of their scatter. Run again with a smaller c, or take "
+            "more steps."
+        )
+    first, last = (s + settings.gamma for s in (settings.burn_in, t))
+    power = 1 - settings.alpha
+    return late * (last**power - first**power) / (power * (last - first)) * last**settings.alpha
 
 
 def _flat(tree: optax.Params) -> np.ndarray:

@@ -3,6 +3,7 @@
 Each optimiser takes its own steps, because the limit laws hold for those steps alone.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,10 @@ from ccsgd_jax.schedules import inverse_time
 MAX_PLUG_IN_SIZE = 2000
 # Each column of the Hessian needs as much memory as a gradient of the whole batch.
 _COLUMNS_AT_ONCE = 16
+# A secant over 1/16 of the way hides 1/16 of the curvature, and little rounding.
+_SECANT = 16
+# The bias is averaged over so many correlation times, of the 30 that a run must span.
+_SLOWER = 10
 
 
 class Settings(NamedTuple):
@@ -52,7 +57,7 @@ class RandomScalingState(NamedTuple):
     settings: Settings
     owed: optax.Params  # what rounding has left out of the last iterate
     path_mean: Running  # the mean and the variance of the averages so far, with weights s²
-    path_variance: Running
+    path_variance: Running  # in place of a remainder, which it needs least, the iterates' bias
     spread: optax.Params  # the means of (θ − θ̄)² and of the squared step, with those weights
     jitter: optax.Params
     average: AverageState
@@ -150,8 +155,7 @@ def random_scaling(
     The error of the average θ̄_t is divided by √(V_t/t), where V_t = t⁻² Σ s²(θ̄_s − θ̄_t)². The
     ratio has a known limit law, free of the Hessian and of the noise. The intervals are about 1.3
     times as wide as those of `plug_in`. Long steps bias the average unless the loss is quadratic,
-    so a step takes two more gradients, which estimate that bias and widen the intervals. They find
-    too little of it where the estimates are correlated; with long steps, use `plug_in` there.
+    so a step takes two more gradients, which estimate that bias and widen the intervals.
 
     Args:
         omega: the noise, as for `complex_correction`.
@@ -193,29 +197,21 @@ def random_scaling(
 
         def gradient_at(point: optax.Params) -> optax.Updates:
             return _weights(
-                correction.update(None, state.correction, _filled(point, params), **batch)[0]
+                correction.update(None, state.correction, combine(point, params), **batch)[0]
             )
 
-        def shift_of(near: Any, middle: Any, far: Any, spread: Any, jitter: Any) -> jax.Array:
-            # Twice the second difference is G's nonlinear part, and 2η·spread/jitter is about H⁻¹.
-            size = inverse_time(*state.settings[:3])(state.average.total.value)
-            ratio = jnp.where(jitter > 0, spread / jitter, 0)
-            return (3 * size * ratio * (2 * middle - near - far)).astype(far.dtype)
-
-        centre = state.average.average.value
-        middle = jax.tree.map(lambda x, y: (x + y) / 2, centre, _weights(params))
-        gradients = gradient_at(centre), gradient_at(middle), _weights(gradient)
-        # Moving the path's mean by 3/4 of the bias widens the intervals. With 1/2 they cover 92%.
-        shift = jax.tree.map(shift_of, *gradients, state.spread, state.jitter)
+        bias = _iterate_bias(state, _weights(params), _weights(gradient), gradient_at)
         # Welford's update; the sums of squares themselves would cancel in float32.
         share = 6 / ((1 + 1 / n) * (2 * n + 1))  # n² / Σ s²
-        mean = move_towards(state.path_mean, optax.tree.add(average.average.value, shift), share)
-        products = jax.tree.map(
-            lambda x, old: (1 - share) * (x - old) ** 2,
+        mean = move_towards(state.path_mean, average.average.value, share)
+        variance = jax.tree.map(
+            lambda old, x, centre: (old + share * ((1 - share) * (x - centre) ** 2 - old)).astype(
+                old.dtype
+            ),
+            state.path_variance.value,
             average.average.value,
             state.path_mean.value,
         )
-        variance = move_towards(state.path_variance, products, share)
 
         def mean_square(mean: jax.Array, x: jax.Array) -> jax.Array:
             return (mean + share * (x**2 - mean)).astype(mean.dtype)
@@ -224,10 +220,40 @@ def random_scaling(
         spread = jax.tree.map(mean_square, state.spread, offsets)
         jitter = jax.tree.map(mean_square, state.jitter, _weights(step))
         return step, RandomScalingState(
-            corrected, state.settings, iterate.remainder, mean, variance, spread, jitter, average
+            corrected,
+            state.settings,
+            iterate.remainder,
+            mean,
+            Running(variance, bias),
+            spread,
+            jitter,
+            average,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _iterate_bias(
+    state: RandomScalingState,
+    weights: optax.Params,
+    gradient: optax.Updates,
+    gradient_at: Callable[[optax.Params], optax.Updates],
+) -> optax.Params:
+    """The mean of θ − θ* at this step size: H·bias = −E(the gradient's nonlinear part).
+
+    It is found by SGD with shorter steps. A secant at the average stands for the Hessian H.
+    """
+    bias, centre = state.path_variance.remainder, state.average.average.value
+    nearby = jax.tree.map(lambda x, b, c: c + (x - b - c) / _SECANT, weights, bias, centre)
+    size = inverse_time(*state.settings[:3])(state.average.total.value) / _SLOWER
+
+    def advance(bias: Any, actual: Any, at_centre: Any, beside: Any, spread: Any) -> jax.Array:
+        bias -= size * (actual - at_centre - _SECANT * (beside - at_centre))
+        # Far from the minimum the linear recursion need not be stable.
+        return jnp.clip(jnp.nan_to_num(bias), -(spread**0.5), spread**0.5).astype(spread.dtype)
+
+    gradients = gradient, gradient_at(centre), gradient_at(nearby)
+    return jax.tree.map(advance, bias, *gradients, state.spread)
 
 
 def _checked(settings: Settings) -> Settings:
