@@ -138,13 +138,14 @@ class Dataset:
 
     def blank(self, rows: int) -> Arrays:
         """A batch of the right types, for tracing."""
-        return [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in self.by_row]
+        narrowed = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+        return [jax.ShapeDtypeStruct((rows, *x.shape[1:]), narrowed(x.dtype)) for x in self.by_row]
 
     def incomplete_rows(self) -> np.ndarray:
         """The numbers of the rows in memory that hold NaN or infinity."""
         missing = np.zeros(self.size, bool)
         for leaf in self.by_row:
-            in_memory = isinstance(leaf, np.ndarray) and not isinstance(leaf.base, np.memmap)
+            in_memory = isinstance(leaf, np.ndarray) and not _is_mapped(leaf)
             if in_memory and leaf.dtype.kind == "f" and not np.isfinite(leaf.sum()):
                 missing |= ~np.isfinite(leaf.reshape(len(leaf), -1)).all(axis=1)
         return np.flatnonzero(missing)
@@ -163,6 +164,12 @@ def count_rows(inputs: chex.ArrayTree) -> int:
             f"shapes {[np.shape(x) for x in leaves]}. Pass anything else in `args`."
         )
     return len(leaves[0])
+
+
+def _is_mapped(array: Any) -> bool:
+    return isinstance(array, np.memmap) or (
+        isinstance(array, np.ndarray) and _is_mapped(array.base)
+    )
 
 
 def _rounding_matters(leaf: Any) -> bool:

@@ -82,7 +82,8 @@ def in_float64(leaf: Any, copy: bool = False) -> Any:
     if not isinstance(leaf, np.ndarray):
         return leaf
     is_real = jnp.issubdtype(leaf.dtype, jnp.floating) if is_array(leaf) else False
-    return leaf.astype(np.float64 if is_real else leaf.dtype, copy=copy)
+    # A new view, since JAX remembers in which precision it has read an array object.
+    return leaf.astype(np.float64 if is_real else leaf.dtype, copy=copy).view()
 
 
 def is_key(leaf: Any) -> bool:

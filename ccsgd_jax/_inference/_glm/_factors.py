@@ -49,7 +49,7 @@ class FactorTable:
         retry = factor.code and "lag" not in factor.functions and not self.keep.all()
         with contextlib.suppress(ValueError) if retry else contextlib.nullcontext():
             values, state = self.evaluate(factor, self.columns, self.keep)
-            retry = retry and np.isnan(stacked(values)).any()
+            retry = retry and bool(np.isnan(stacked(values)).any())
         if retry:
             values, state = self.evaluate(factor, self.kept(factor))
         self.state[factor.name] = state
