@@ -92,9 +92,13 @@ def frames_of(eqn: JaxprEqn) -> list[Any]:
     return list(eqn.source_info.traceback.frames) if eqn.source_info.traceback else []
 
 
-def written_together(first: JaxprEqn, second: JaxprEqn) -> bool:
-    """Whether one call of a jax.numpy function wrote both equations."""
-    return first.source_info.traceback is second.source_info.traceback
+def promotes_rank(eqn: JaxprEqn, following: JaxprEqn | None) -> bool:
+    """Whether an equation gives an array more axes for broadcasting, without being asked to."""
+    if eqn.primitive.name != "broadcast_in_dim" or following is None:
+        return False
+    # All the equations of an inlined jax.numpy function share the traceback of its call.
+    inlined = eqn.source_info.traceback is following.source_info.traceback
+    return inlined or any(frame.function_name == "promote_shapes" for frame in frames_of(eqn))
 
 
 def own_derivative(eqn: JaxprEqn) -> tuple[str, str] | None:

@@ -39,8 +39,8 @@ def test_constants_are_found_at_any_depth():
 
 def test_an_implicit_broadcast_is_told_from_a_written_one():
     column, row = jnp.ones((3, 1)), jnp.ones(3)
-    assert _compat.written_together(*equations(lambda a, b: a - b, column, row))
-    assert not _compat.written_together(*equations(lambda a, b: a - b[None], column, row))
+    assert _compat.promotes_rank(*equations(lambda a, b: a - b, column, row))
+    assert not _compat.promotes_rank(*equations(lambda a, b: a - b[None], column, row))
 
 
 def test_rules_of_jax_are_told_from_the_users_and_those_can_be_removed():

@@ -6,6 +6,7 @@ Each form of the data must give what the same numbers give as plain arrays, or b
 import functools
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +14,11 @@ import optax
 import pandas as pd
 import polars as pl
 import pytest
+from jax.scipy import stats
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import noise
+from ccsgd_jax._data import Dataset
 
 ROWS = 600
 RNG = np.random.default_rng(0)
@@ -194,8 +197,10 @@ def test_an_index_that_omega_covers_is_refused(run):
         (lambda theta, x, y: squares(theta[:, None], x, y).mean(), Y),
         (lambda theta, x, y: jax.jit(squares)(theta, x, y).sum(), Y[:, None]),
         (lambda theta, x, y: jnp.where(y > 0, (x @ theta) ** 2, 0).mean(), Y[:, None]),
+        (lambda theta, x, y: -stats.norm.logpdf(y, x @ theta).mean(), Y[:, None]),
+        (lambda theta, x, y: -stats.poisson.logpmf(y, jnp.exp(x @ theta[:, None])).mean(), Y),
     ],
-    ids=["column", "mean", "jit", "where"],
+    ids=["column", "mean", "jit", "where", "normal", "Poisson"],
 )
 def test_rows_by_rows_is_refused(run, loss, y):
     with pytest.raises(ValueError, match=r"(?s)rows × rows.*test_data_contract\.py"):
@@ -345,3 +350,82 @@ def test_a_polars_table_with_categories_and_gaps():
         np.testing.assert_allclose(ours.predict(frame), theirs.predict(table))
     with pytest.raises(TypeError, match="lazy"):
         ccsgd.glm("y ~ w", frame.lazy(), omega={"w": 1.0})
+
+
+def test_long_identifiers_with_gaps_stay_apart():
+    labels = [None, *(10**17 + np.arange(1, ROWS) % 10).tolist()]
+    for given in pd.Series(labels, INDEX, "Int64"), pl.Series(labels):
+        assert "10 clusters" in CLUSTERED["glm"](given).summary()
+
+
+def test_polars_columns_of_other_types_and_errors_by_name():
+    frame = pl.DataFrame({"a": W[:, 0], "b": W[:, 1]})
+    wider = frame.with_columns(y=Y, s=pl.struct("a"), big=pl.lit(1, pl.Int128))
+    found = ccsgd.glm("y ~ 0 + a + b", wider, omega={"a": pl.Series(SD[:, 0] ** 2)}).params
+    assert_agrees(glm, found.to_numpy(), "first by row")
+    assert_agrees(fit, fit(frame, Y, {"a": pl.Series(SD[:, 0] ** 2)}), "first by row")
+
+
+def test_the_levels_of_an_index_are_matched_by_name():
+    rows = pd.MultiIndex.from_product([range(24)] * 2, names=["i", "j"])
+    x, y = pd.DataFrame(W[:576], rows), pd.Series(Y[:576], rows)
+    assert clean_risk(x, y.swaplevel(), VARIANCES) == clean_risk(W[:576], Y[:576], VARIANCES)
+
+
+def test_labels_that_contradict_a_position_are_refused():
+    theta = pd.Series({"level": 0.0, "b": -1.0, "a": 2.0})
+    loss = lambda theta, x, y: squares(theta[1:], x, y - theta[0])
+    with pytest.raises(ValueError, match="other places"):
+        ccsgd.clean_risk(loss, theta, FRAME, (Y,), omega=VARIANCES)
+    ccsgd.clean_risk(loss, theta[["level", "a", "b"]], FRAME, (Y,), omega=VARIANCES)
+
+
+def test_curve_fit_matches_labels_in_scipys_layout():
+    f, errors = lambda x, p, q: p * x[0] + q * x[1], SD_FRAME
+    for x, x_err in (FRAME.T, errors.T), ((FRAME.a, FRAME.b), errors):
+        found = ccsgd.curve_fit(f, x, RESPONSE.iloc[SHUFFLE], x_err=x_err)
+        assert_agrees(curve_fit, found.params, "by row")
+
+
+def test_glm_reads_no_labelled_column_by_position():
+    mixed = {"a": FRAME.a, "y": RESPONSE.iloc[SHUFFLE], "b": W[:, 1]}
+    found = ccsgd.glm("y ~ 0 + a + b", mixed, omega={"a": 2.5, "b": 0.1}).params
+    assert_agrees(glm, found.to_numpy(), "variances")
+    with pytest.raises(ValueError, match="not a column"):
+        ccsgd.glm("y ~ a + I(SD_FRAME.b)", mixed, omega={"a": 2.5})
+
+
+def test_held_out_rows_have_the_structure_of_the_others():
+    loss = lambda theta, x, y: squares(theta, jnp.stack([x["a"], x["b"]], 1), y)
+    options = {"omega": 1.0, "optimizer": optax.sgd(0.01), "epochs": 1, "progress": False}
+    with pytest.raises(ValueError, match="like the training data"):
+        own = {"z": W[:, 0], "b": W[:, 1]}, Y
+        ccsgd.train(loss, THETA, dict(FRAME), (Y,), validation=own, **options)
+    options["omega"] = {"a": 2.5, "b": 0.1}
+    result = ccsgd.train(squares, THETA, FRAME, (Y,), validation=(W, Y), **options)
+    risk = ccsgd.clean_risk(squares, result.params, W, (Y,), omega=VARIANCES)
+    assert result.risk.value == pytest.approx(risk.value, abs=1e-4)
+
+
+@for_any_loss
+def test_dates_are_refused(run):
+    days = pd.Series(pd.date_range("2024-01-01", periods=ROWS))
+    with pytest.raises(ValueError, match="dates or times"):
+        run(W, days - days[0], VARIANCES)
+
+
+def test_precision_is_raised_only_where_it_matters():
+    is_wide = lambda x, omega=1.0: Dataset.read(x, (), omega).float64
+    assert not any(is_wide(np.c_[Z, np.full(ROWS, constant)]) for constant in (0.1, 0.3, 7.7))
+    assert is_wide(1e4 * Z, 1e-6) and not is_wide(1e4 * Z)
+    assert is_wide(1e-60 * Z, 0) and is_wide(1e60 * Z, 0)
+
+
+def test_a_float32_model_beside_large_numbers():
+    model, x = nn.RNN(nn.GRUCell(1)), Z[:40, :, None]
+    params = model.init(jax.random.key(0), x)
+    loss = lambda p, x, price: (model.apply(p, x)[:, -1, 0] - (price - 1e9)) ** 2
+    risk = ccsgd.clean_risk(loss, params, x, (Y[:40] + 1e9,), omega=0)
+    assert risk.value == pytest.approx(np.mean((model.apply(params, x)[:, -1, 0] - Y[:40]) ** 2))
+    with pytest.raises(ValueError, match="does not take float64"):
+        ccsgd.clean_risk(loss, params, x + 1e9, (Y[:40],), omega=0)

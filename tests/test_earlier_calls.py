@@ -84,7 +84,7 @@ def test_old_programs_are_freed():
     ccsgd.clean_risk(loss, 1.0, W, omega=0.25)
     del loss
     for number in range(_programs._KEPT_PROGRAMS):
-        _programs.compiled(abs, number)
+        _programs.Compiled(abs, number)
     gc.collect()
     assert reference() is None
 
@@ -109,3 +109,11 @@ def test_an_mgf_is_read_at_once():
     np.testing.assert_allclose(laws[2.0].mgf(200.0), np.sinh(400) / 400)
     with pytest.raises(ValueError, match="has changed"):
         laws[0.5].mgf(800.0)
+
+
+def test_a_path_is_that_of_the_loss_as_it_was():
+    scale = 1.0
+    result = ccsgd.fit(lambda p, x, y: squares(scale * p, x, y), 0.0, W, (Y,), omega=0.25)
+    scale = 2.0
+    with jax.default_matmul_precision("highest"):  # JAX would trace a jitted function again.
+        assert result.path.estimates[-1] == pytest.approx(result.params)

@@ -246,7 +246,7 @@ def served(feed, length=7):
 @given(st.integers(3, 300), st.integers(1, 5), st.integers(1, 70))
 def test_each_epoch_shows_each_training_row_once(rows, epochs, size):
     table, random = Dataset.read(np.arange(rows) * 1.0, (), 1.0), np.random.default_rng(0)
-    feed = Finite(table, 1.0, 0.1, epochs, size, False, random, 1)
+    feed = Finite(table, 0.1, epochs, size, False, random, 1)
     training = np.setdiff1d(np.arange(rows), feed.held_out.by_row[0])
     seen = served(feed)
     assert len(seen) == feed.steps * feed.batch_size
@@ -255,7 +255,7 @@ def test_each_epoch_shows_each_training_row_once(rows, epochs, size):
 
 def test_sampling_with_replacement_misses_a_share_of_1_over_e():
     table = Dataset.read(np.arange(10_000.0), (), 1.0)
-    seen = served(Finite(table, 1.0, 0.1, 1, 50, True, np.random.default_rng(0), 1))
+    seen = served(Finite(table, 0.1, 1, 50, True, np.random.default_rng(0), 1))
     assert 1 - len(set(seen)) / 9000 == pytest.approx(1 / np.e, abs=0.015)
 
 

@@ -14,4 +14,4 @@ from ccsgd_jax._data._chunked import chunk_size, chunks, real_rows
 from ccsgd_jax._data._clusters import cluster_codes, cluster_labels
 from ccsgd_jax._data._dataset import Arrays, Dataset, count_rows, in_precision
 from ccsgd_jax._data._devices import mesh_of_rows, on_host, on_mesh, place, replicate
-from ccsgd_jax._data._programs import compiled, fingerprint
+from ccsgd_jax._data._programs import Compiled, fingerprint

@@ -12,7 +12,7 @@ import optax
 from ccsgd_jax._data._bound_loss import BoundLoss, Constants
 from ccsgd_jax._data._dataset import Arrays
 from ccsgd_jax._data._devices import replicate
-from ccsgd_jax._data._programs import compiled
+from ccsgd_jax._data._programs import Compiled
 from ccsgd_jax._numerics import is_float
 
 
@@ -57,7 +57,7 @@ def find_additivity(
     loss: BoundLoss, weights: optax.Params, batches: Iterable[Arrays], constants: Constants
 ) -> Additivity | None:
     """Compares the loss of batches with that of their rows. None if it is not finite."""
-    survey, found, eps = compiled(_survey, loss, small=True), [], 0.0
+    survey, found, eps = Compiled(_survey, loss, small=True), [], 0.0
     for batch in batches:
         found.append(survey(weights, batch, constants))
         eps, rows = eps or _precision((weights, batch)), len(batch[0])
@@ -76,7 +76,7 @@ def grows_with_copies(
     loss: BoundLoss, weights: optax.Params, batch: Arrays, constants: Constants
 ) -> bool:
     """Whether a loss whose rows interact is a sum: each copy of the batch adds as much to it."""
-    once, twice, thrice = np.array(compiled(_copies, loss)(weights, batch, constants), float)
+    once, twice, thrice = np.array(Compiled(_copies, loss)(weights, batch, constants), float)
     grows = not agree(twice, once, abs(once), _precision((weights, batch)))
     return grows and bool(abs(thrice - 2 * twice + once) < abs(twice - once) / 10)
 

@@ -18,7 +18,7 @@ from ccsgd_jax._correction import NoisyLoss, call_loss
 from ccsgd_jax._data._broadcasts import ODD_ROWS, refuse_rows_by_rows
 from ccsgd_jax._data._dataset import Arrays, Dataset, Layout
 from ccsgd_jax._data._devices import on_host
-from ccsgd_jax._data._programs import compiled, fingerprint
+from ccsgd_jax._data._programs import Compiled, fingerprint
 from ccsgd_jax._numerics import (
     Labels,
     aligned,
@@ -119,6 +119,8 @@ def bind_loss(
         Constants(whole_numbers, data.shared),
     )
     arguments = weights, data.blank(rows), constants
+    if any(data.fragile):
+        loss = _in_mixed_precision_if_needed(loss, arguments, data.fragile)
     try:
         traces = [jax.make_jaxpr(loss.values)(*arguments)]
     except (TypeError, ValueError) as error:
@@ -142,10 +144,37 @@ def bind_loss(
     )
     # The loss may be written for one size of batch.
     with contextlib.suppress(TypeError, ValueError, IndexError, AssertionError):
-        values = compiled(BoundLoss.values, loss)
-        traces = [values(weights, data.blank(ODD_ROWS), constants, trace_only=True).jaxpr]
+        odd = Compiled(BoundLoss.values, loss).trace(weights, data.blank(ODD_ROWS), constants)
+        traces = [odd.jaxpr]
     refuse_rows_by_rows(traces[0])
     return loss, weights, constants
+
+
+def _in_mixed_precision_if_needed(
+    loss: BoundLoss, arguments: tuple[Any, ...], fragile: list[bool]
+) -> BoundLoss:
+    """A model with float32 parts, such as a recurrent cell's state, gets float32 where it can."""
+
+    def narrowed(x: Any) -> Any:
+        return x.astype(jnp.float32) if is_array(x) and x.dtype == jnp.float64 else x
+
+    def mixed(params: optax.Params, inputs: chex.ArrayTree, *args: Any) -> Any:
+        kept, rest = partition((inputs, args), fragile)
+        inputs, args = combine(kept, jax.tree.map(narrowed, rest))
+        return loss.loss_fn(jax.tree.map(narrowed, params), inputs, *args)
+
+    for option in (loss, dataclasses.replace(loss, loss_fn=mixed)):
+        try:
+            jax.eval_shape(option.values, *arguments)
+        except TypeError as error:
+            if "float64" not in (cause := str(error)):
+                raise
+        else:
+            return option
+    raise ValueError(
+        "Rounding to float32 would spoil some of the data, but the loss does not take float64. "
+        f"Subtract their offset or rescale them, and pass them as float32. JAX said: {cause}"
+    )
 
 
 def arranged(params: optax.Params, data: Dataset) -> Any:

@@ -2,59 +2,50 @@
 
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
-from ccsgd_jax._compat import all_jaxprs, array_type, written_together
+from ccsgd_jax._compat import all_jaxprs, promotes_rank
 from ccsgd_jax._continuation import Origin
 
 # A loss is traced on so many rows that no other axis is likely to be as long.
 ODD_ROWS = 1013
+_RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
 
 
 def refuse_rows_by_rows(traced: Any) -> None:
     """A pairing is meant if both new axes are written out, or if both sides are one array."""
     for jaxpr in all_jaxprs(traced):
-        made_by = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-        for eqn in jaxpr.eqns:
-            sides = [var for var in eqn.invars if _row_axes(var) and not isinstance(var, Literal)]
-            is_outer = max(map(_row_axes, eqn.outvars), default=0) > 1
-            if not is_outer or len(sides) < 2 or max(map(_row_axes, sides)) > 1:
-                continue
-            written = [_as_written(var, eqn, made_by) for var in sides]
-            shapes = [array_type(var).shape for var in written]
-            # Calls are judged by their bodies, but jnp.where broadcasts each operand separately.
-            is_call = any(True for _ in jaxprs_in_params(eqn.params))
-            broadcasts = eqn.params.get("name") == "_where" or not (
-                is_call or "precision" in eqn.params
-            )
-            sources = {_source(var, made_by) for var in written}
-            if broadcasts and len(set(map(len, shapes))) > 1 and len(sources) > 1:
-                found = " and ".join(str(shape).replace(str(ODD_ROWS), "rows") for shape in shapes)
-                raise ValueError(
-                    f"The loss broadcasts the shapes {found} to rows × rows, which pairs each row "
-                    f"with every other, at {Origin(eqn, None).user_line}\nGive both one shape, as "
-                    "with y.ravel() or predictions.squeeze(-1). If all pairs are meant, write both "
-                    "axes out: a[:, None] - b[None, :]."
-                )
+        # For each array that was reshaped, what it was; and the shape of those that JAX reshaped.
+        sources: dict[Any, Any] = {}
+        written: dict[Any, tuple[int, ...]] = {}
+        for eqn, following in zip(jaxpr.eqns, [*jaxpr.eqns[1:], None], strict=False):
+            sides = [var for var in eqn.invars if not isinstance(var, Literal) and _row_axes(var)]
+            most = max(map(_row_axes, eqn.outvars), default=0)
+            if len(sides) == 1 and most == 1:
+                (side,), result = sides, eqn.outvars[0]
+                if eqn.primitive.name in _RESHAPES:
+                    sources[result] = sources.get(side, side)
+                if promotes_rank(eqn, following):
+                    written[result] = _shape(side)
+                elif side in written and _shape(side) == _shape(result):
+                    written[result] = written[side]
+            elif most > 1 and max(map(_row_axes, sides), default=0) == 1:
+                shapes = [written.get(var, _shape(var)) for var in sides]
+                implicit = written.keys() & sides or eqn.params.get("name") == "_where"
+                distinct = len({sources.get(var, var) for var in sides}) > 1
+                if implicit and distinct and len(set(map(len, shapes))) > 1:
+                    found = " and ".join(map(str, shapes)).replace(str(ODD_ROWS), "rows")
+                    raise ValueError(
+                        f"The loss broadcasts the shapes {found} to rows × rows, which pairs each "
+                        f"row with every other, at {Origin(eqn, None).user_line}\nGive both one "
+                        "shape, as with y.ravel() or predictions.squeeze(-1). If all pairs are "
+                        "meant, write both axes out: a[:, None] - b[None, :]."
+                    )
+
+
+def _shape(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
 
 
 def _row_axes(var: Any) -> int:
-    return getattr(var.aval, "shape", ()).count(ODD_ROWS)
-
-
-def _as_written(var: Any, eqn: JaxprEqn, made_by: dict[Any, JaxprEqn]) -> Any:
-    """An operand before jax.numpy gave it more axes."""
-    while var in made_by and _reshapes(made_by[var]) and written_together(made_by[var], eqn):
-        var = made_by[var].invars[0]
-    return var
-
-
-def _source(var: Any, made_by: dict[Any, JaxprEqn]) -> Any:
-    while var in made_by and _reshapes(made_by[var]):
-        var = made_by[var].invars[0]
-    return var
-
-
-def _reshapes(eqn: JaxprEqn) -> bool:
-    names = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
-    return eqn.primitive.name in names and not isinstance(eqn.invars[0], Literal)
+    return _shape(var).count(ODD_ROWS)

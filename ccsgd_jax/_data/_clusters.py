@@ -12,6 +12,8 @@ def cluster_labels(cluster: Any, rows: Labels) -> np.ndarray:
     if axes := axes_of(cluster):
         cluster = getattr(cluster, "iloc", cluster)[rows.row_order(axes[0], "cluster")]
     labels = np.asarray(cluster, object if isinstance(cluster, list | tuple) else None)
+    if labels.dtype.kind == "f" and hasattr(cluster, "to_list"):
+        labels = np.array(cluster.to_list(), object)  # Whole numbers with gaps, unrounded.
     if labels.shape != rows.shape[:1]:
         raise ValueError(
             f"cluster needs one label for each of the {rows.shape[0]} rows, but has shape "

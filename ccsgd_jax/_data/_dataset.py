@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from typing import Any
@@ -26,12 +27,13 @@ from ccsgd_jax._numerics import (
     partition,
     require_tuple,
 )
-from ccsgd_jax.noise import Replicates, varies_by_row
+from ccsgd_jax.noise import Law, Replicates, varies_by_row
 
 Arrays = list[Any]
 
-# Rounding to 32 bits matters once it moves a column by this share of its spread, or by this much.
-_SHARE_OF_SPREAD, _LARGEST_ROUNDING = 1e-4, 0.05
+# Rounding to 32 bits matters once it moves a column by this share of its spread or of its error's
+# scale, or by this much.
+_SHARE_OF_SPREAD, _SHARE_OF_ERROR, _LARGEST_ROUNDING = 1e-4, 0.05, 0.05
 # That is judged on about this many numbers of each array.
 _SAMPLE = 2**16
 
@@ -54,6 +56,7 @@ class Dataset:
 
     Attributes:
         float64: whether it is to be used in double precision, whatever JAX's settings.
+        fragile: for each leaf of the inputs and args, whether float32 would spoil it.
         columns: the names of the columns of each table among the inputs, by its path.
         labels: the labels of the rows.
         pooled: the positions of the laws whose covariance was estimated from these rows.
@@ -63,6 +66,7 @@ class Dataset:
     by_row: Arrays
     shared: Arrays
     float64: bool
+    fragile: list[bool]
     columns: dict[Any, list[Any]]
     labels: Labels
     pooled: list[int]
@@ -92,7 +96,9 @@ class Dataset:
         with jax.enable_x64(float64 or jax.config.read("jax_enable_x64")):
             laws, *data = read_batch(omega, inputs, args)
             data = jax.tree.map(on_host, [data[0], as_parameters(data[1]) if float64 else data[1]])
-        wide = float64 or any(map(_rounding_matters, jax.tree.leaves(data)))
+        leaves = itertools.zip_longest(jax.tree.leaves(data), laws)
+        fragile = [not float64 and _rounding_matters(leaf, law) for leaf, law in leaves]
+        wide = float64 or any(fragile)
         if wide:
             data = jax.tree.map(functools.partial(in_float64, copy=float64), data)
         count, marks, pooled = count_rows(data[0]), [], []
@@ -115,7 +121,7 @@ class Dataset:
         shared, fixed = partition(rest, lambda x: is_array(x) and (is_key(x) or not concrete))
         layout = Layout(jax.tree.structure(by_row), jax.tree.structure(shared), fixed)
         arrays = jax.tree.leaves(by_row), jax.tree.leaves(shared)
-        return cls(layout, *arrays, wide, column_names(inputs), labels, pooled)
+        return cls(layout, *arrays, wide, fragile, column_names(inputs), labels, pooled)
 
     @property
     def size(self) -> int:
@@ -172,7 +178,7 @@ def _is_mapped(array: Any) -> bool:
     )
 
 
-def _rounding_matters(leaf: Any) -> bool:
+def _rounding_matters(leaf: Any, law: Law | None) -> bool:
     """Whether JAX's default types would lose the differences between a column's values."""
     table = np.atleast_1d(leaf) if isinstance(leaf, np.ndarray) else np.zeros(0)
     if table.dtype.kind not in "fiu" or not table.size:
@@ -183,5 +189,7 @@ def _rounding_matters(leaf: Any) -> bool:
         if table.dtype.kind != "f":  # A whole number is rounded as soon as it meets a float.
             narrow = narrow.astype(jax.dtypes.canonicalize_dtype(float))
         lost, spread = abs(sample - narrow), np.nanstd(sample, axis=0, dtype=float)
-    limit = np.where(spread > 0, _SHARE_OF_SPREAD * spread, np.inf)
-    return bool((lost > np.minimum(limit, _LARGEST_ROUNDING)).any())
+    varies = spread > 1e-13 * abs(sample[0].astype(float))
+    error = max((np.max(np.abs(scale)) for scale in jax.tree.leaves(law)), default=0) or np.inf
+    limit = min(_LARGEST_ROUNDING, _SHARE_OF_ERROR * error)
+    return bool(((lost > limit) | (varies & (lost > _SHARE_OF_SPREAD * spread))).any())

@@ -24,21 +24,40 @@ def fingerprint(traced: Any) -> bytes:
     return digest.digest()
 
 
-def compiled(function: Callable[..., Any], *static: Hashable, small: bool = False) -> Any:
+class Compiled:
     """`function(*static, ...)` under jit. `small` suits programs that reduce many small arrays."""
-    jitted, current = _jitted(function, static, small)
 
-    def run(*arguments: Any, trace_only: bool = False) -> Any:
-        # An equal loss from an earlier call may have changed since, so this one is traced.
-        current[:] = static
-        with embedding_constants():
-            return (jitted.trace if trace_only else jitted)(*arguments)
+    def __init__(
+        self, function: Callable[..., Any], *static: Hashable, small: bool = False
+    ) -> None:
+        self.static = static
+        self._jitted, self._current, self._executables = _entry(function, static, small)
 
-    return run
+    def __call__(self, *arguments: Any) -> Any:
+        with self._tracing_this_one():
+            return self._jitted(*arguments)
+
+    def trace(self, *arguments: Any) -> Any:
+        with self._tracing_this_one():
+            return self._jitted.trace(*arguments)
+
+    def executable(self, size: int, *arguments: Any) -> Any:
+        """The program for arguments like these, of which `size` tells the shapes apart.
+
+        Unlike a jitted function, it never runs the user's code again.
+        """
+        if size not in self._executables:
+            with self._tracing_this_one():
+                self._executables[size] = self._jitted.lower(*arguments).compile()
+        return self._executables[size]
+
+    def _tracing_this_one(self) -> Any:
+        self._current[:] = self.static  # An equal loss from an earlier call may have changed since.
+        return embedding_constants()
 
 
 @functools.lru_cache(maxsize=_KEPT_PROGRAMS)
-def _jitted(function: Callable[..., Any], static: tuple[Hashable, ...], small: bool) -> Any:
+def _entry(function: Callable[..., Any], static: tuple[Hashable, ...], small: bool) -> Any:
     # JAX frees a program with its function, but keeps static arguments, and all that they hold.
     current, options = list(static), small_program_options() if small else None
-    return jax.jit(lambda *rest: function(*current, *rest), compiler_options=options), current
+    return jax.jit(lambda *rest: function(*current, *rest), compiler_options=options), current, {}

@@ -19,10 +19,10 @@ from ccsgd_jax._data import (
     Additivity,
     Arrays,
     BoundLoss,
+    Compiled,
     Constants,
     Dataset,
     bind_loss,
-    compiled,
     find_additivity,
     grows_with_copies,
     in_precision,
@@ -154,7 +154,7 @@ class Scorer:
 
     def terms(self, estimator: RiskEstimator | None, weights: optax.Params) -> np.ndarray:
         """One independent estimate of the risk for each group of rows; for None, the plain loss."""
-        score = compiled(_terms, self.loss, estimator)
+        score = Compiled(_terms, self.loss, estimator)
         parts = [score(weights, x, self.constants, self.key, i) for i, x in enumerate(self.chunks)]
         return np.concatenate(parts, dtype=float)[: self.count] / self.divisor
 

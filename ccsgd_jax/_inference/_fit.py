@@ -109,7 +109,8 @@ def fit(
             except FitError:
                 _refuse_missing(data)
                 raise
-            found = survey(naive.theta) or assumed
+            # At a perfect fit the losses are only rounding, so this too is just beside it.
+            found = survey(naive.theta * (1 + 1e-6 * np.cos(np.arange(len(start))))) or assumed
             if assumed.penalised or not found.penalised:
                 break
             assumed = found

@@ -14,7 +14,7 @@ import numpy as np
 def is_array(leaf: Any) -> bool:
     """Whether a leaf is numeric data. Other leaves (flags, strings, functions) stay static."""
     return isinstance(leaf, jax.Array) or (
-        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUTmM"
     )
 
 
@@ -70,7 +70,7 @@ def as_floats(values: Any, name: str) -> np.ndarray:
     """A float64 copy of real numbers in any container."""
     try:
         array = np.asarray(as_array(list(values) if type(values) is tuple else values))
-        if array.dtype.kind in "cOSUmM" and not isinstance(values, numbers.Real | Decimal):
+        if array.dtype.kind in "cOSUTmM" and not isinstance(values, numbers.Real | Decimal):
             raise TypeError(f"it holds {array.dtype} values, such as {array.ravel()[:1].tolist()}")
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:

@@ -39,7 +39,7 @@ def column_order(own: Iterable[Any] | None, wanted: Iterable[Any] | None, what: 
         return slice(None)
     own, wanted = list(map(str, own)), list(map(str, wanted))
     # The numbers 0, 1, ... are what pandas gives to an axis that nobody has labelled.
-    numbered = own == list(map(str, range(len(wanted)))) and set(own) != set(wanted)
+    numbered = list(map(str, range(len(wanted)))) in (own, wanted) and set(own) != set(wanted)
     if own == wanted or numbered:
         return slice(None)
     counts, places = collections.Counter(own), {name: j for j, name in enumerate(own)}
@@ -75,7 +75,11 @@ class Labels(NamedTuple):
 
     def row_order(self, own: Any, what: str) -> Any:
         """The index that puts rows with the labels `own` in the data's order."""
-        if own is None or self.rows is None or own.equals(self.rows):
+        if own is None or self.rows is None:
+            return slice(None)
+        if own.names != self.rows.names and set(own.names) == set(self.rows.names):
+            own = own.reorder_levels(self.rows.names)
+        if own.equals(self.rows):
             return slice(None)
         if self.borrowed:
             raise ValueError(
@@ -88,8 +92,11 @@ class Labels(NamedTuple):
 
     def match(self, array: Any, axes: Axes, what: str) -> Any:
         """`array`, which has these `axes` and is to broadcast against the data, in their order."""
-        if not axes:
-            return array
+        if not axes or all(axis is None for axis in axes):
+            fills_a_column = isinstance(array, np.ndarray) and (*array.shape, 1) == self.shape
+            return (
+                array[:, None] if fills_a_column and array.size > 1 and array.ndim == 1 else array
+            )
         if len(axes) == 1 and (len(self.shape) < 2 or self._lists_rows(axes[0])):
             return array[self.row_order(axes[0], what)].reshape(-1, *[1] * (len(self.shape) - 1))
         if len(axes) > 1 and len(axes) >= len(self.shape) and len(array) > 1:
@@ -148,12 +155,23 @@ def in_columns(tree: chex.ArrayTree, names: dict[Any, list[Any]], what: str) -> 
     return jax.tree.map_with_path(match, tree, is_leaf=is_list_of_numbers) if names else tree
 
 
+def _conflict(own: list[Any], columns: list[Any]) -> bool:
+    """Whether the names that two different lists share contradict a reading by position."""
+    shared = {name for name in set(own).intersection(columns) if isinstance(name, str)}
+    if len(own) == len(columns):
+        return any(a != b for a, b in zip(own, columns, strict=True) if a in shared)
+    return [name for name in own if name in shared] != [name for name in columns if name in shared]
+
+
 def aligned(tree: chex.ArrayTree, labels: Labels, names: Iterable[list[Any]], what: str) -> Any:
     """`tree` as arrays, in the order of the data's rows and of any tables with the same `names`."""
     tables = {frozenset(columns): columns for columns in reversed(list(names))}
 
     def match(leaf: Any) -> Any:
-        array = as_array(leaf)
+        if isinstance(array := as_array(leaf), np.ndarray) and array.dtype.kind in "mM":
+            raise ValueError(
+                f"{what} holds dates or times. Convert them to real numbers, such as days."
+            )
         for axis, own in enumerate(axes_of(leaf)):
             if own is None:
                 continue
@@ -161,6 +179,11 @@ def aligned(tree: chex.ArrayTree, labels: Labels, names: Iterable[list[Any]], wh
                 array = array[labels.row_order(own, what)]
             elif len(columns := tables.get(frozenset(own), [])) == len(own):
                 array = array[(slice(None),) * axis + (column_order(own, columns, what),)]
+            elif array.ndim == 1 and any(_conflict(list(own), other) for other in tables.values()):
+                raise ValueError(
+                    f"{what} is labelled {list(own)[:30]}, which holds some of the inputs' columns "
+                    f"in other places. Put them in the same order. {_BY_POSITION}"
+                )
         return array
 
     return jax.tree.map(match, tree, is_leaf=is_list_of_numbers)

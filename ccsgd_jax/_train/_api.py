@@ -16,10 +16,10 @@ from tqdm.auto import tqdm
 from ccsgd_jax._correction import check_options
 from ccsgd_jax._data import (
     BoundLoss,
+    Compiled,
     Constants,
     Dataset,
     bind_loss,
-    compiled,
     in_precision,
     mesh_of_rows,
     on_host,
@@ -121,14 +121,14 @@ def train(
             data = Dataset.read(inputs, args, omega)
         if isinstance(validation, tuple | list):
             validation = in_columns(tuple(validation), column_names((inputs, *args)), "validation")
-        feed = Finite(data, omega, validation, epochs, size, replace, random, devices)
+        feed = Finite(data, validation, epochs, size, replace, random, devices)
     if feed.batch_size % devices:
         raise ValueError(
             f"Batches of {feed.batch_size} rows cannot be split over {devices} devices. Make "
             "batch_size a multiple of the mesh's size."
         )
     progress = progress and jax.process_index() == 0
-    with in_precision(feed.sample.float64):
+    with in_precision(feed.held_out.float64):
         with on_mesh(rows_mesh):
             with _explaining_batches(inputs):
                 loss, *arrays = bind_loss(loss_fn, params, feed.sample, feed.batch_size, rows_mesh)
@@ -188,7 +188,7 @@ def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
             stacklevel=3,
         )
 
-    wide = trainer.feed.sample.float64
+    wide = trainer.feed.held_out.float64
 
     def as_params(weights: optax.Params) -> Any:
         whole = mesh and NamedSharding(mesh, PartitionSpec())
@@ -218,7 +218,7 @@ def _check_missing(loss: BoundLoss, start: optax.Params, constants: Constants, f
         mixed = np.concatenate([rows[: (feed.batch_size + 1) // 2], others])
         batch = feed.sample.take(np.resize(mixed, feed.batch_size))
         if not np.isfinite(
-            compiled(BoundLoss.plain, loss)(start, place(batch, loss.mesh), constants)
+            Compiled(BoundLoss.plain, loss)(start, place(batch, loss.mesh), constants)
         ):
             raise ValueError(
                 f"{len(rows)} rows hold NaN or infinity, the first being row {rows[0]}, and the "

@@ -82,7 +82,6 @@ class Finite(Feed):
     def __init__(
         self,
         data: Dataset,
-        omega: Any,
         validation: Any,
         epochs: int,
         batch_size: int,
@@ -93,7 +92,7 @@ class Finite(Feed):
         self.sample, self.replace = data, replace
         if isinstance(validation, tuple | list):
             self.held_out, self.rows = (
-                _own_held_out(data, validation, omega),
+                _own_held_out(data, validation),
                 np.arange(data.size),
             )
         else:
@@ -168,7 +167,7 @@ class Stream(Feed):
         self.marks = np.zeros(0, np.uint64)
         if isinstance(validation, tuple | list):
             validation = in_columns(tuple(validation), self.columns, "validation")
-            self.held_out = _own_held_out(self.sample, validation, omega)
+            self.held_out = _own_held_out(self.sample, validation)
             return
         self.held_out, _ = _split(self.sample, validation, random)
         # Rows that recur, as in discrete data, must stay available for training.
@@ -258,15 +257,27 @@ def _split(data: Dataset, share: float, random: np.random.Generator) -> tuple[Da
     return data.with_rows(data.take(held)), others
 
 
-def _own_held_out(data: Dataset, rows: Sequence[Any], omega: Any) -> Dataset:
+def _own_held_out(data: Dataset, rows: Sequence[Any]) -> Dataset:
     """`rows` is `(inputs, *args)`. The arguments that have no rows may be left out."""
     if jax.tree.leaves(data.layout.by_row.unflatten(data.by_row).laws):
         raise ValueError("With noise that differs by row, validation must be a share of the rows.")
-    own = Dataset.read(rows[0], rows[1:], omega)
-    shapes, wanted = ([x.shape[1:] for x in part.by_row] for part in (own, data))
-    if shapes != wanted or own.size < 2:
+    (inputs, args, _), whole = read_arrays(rows[0], rows[1:]), data.whole
+    found: list[Any]
+    wanted: list[Any]
+    found, wanted = (
+        [
+            (jax.tree_util.keystr(path), np.shape(x)[1:])
+            for path, x in jax.tree.leaves_with_path(tree)
+        ]
+        for tree in (inputs, whole.inputs)
+    )
+    if found == wanted:
+        omega = jax.tree.unflatten(jax.tree.structure(inputs), [law or 0 for law in whole.laws])
+        own = Dataset.read(inputs, args, omega)
+        found, wanted = ([x.shape[1:] for x in part.by_row] for part in (own, data))
+    if found != wanted or own.size < 2:
         raise ValueError(
             "validation must be (inputs, *args) for two or more rows, like the training data. "
-            f"Its rows hold the shapes {shapes}, and theirs {wanted}."
+            f"Its rows hold the shapes {found}, and theirs {wanted}."
         )
-    return data.with_rows(own.by_row)
+    return dataclasses.replace(data, by_row=own.by_row, float64=data.float64 or own.float64)

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ccsgd_jax._continuation import GrowthControl, Kind
 from ccsgd_jax._correction import estimate, frequency_load
-from ccsgd_jax._data import Arrays, BoundLoss, Constants, compiled, place, replicate
+from ccsgd_jax._data import Arrays, BoundLoss, Compiled, Constants, place, replicate
 from ccsgd_jax._evaluation import Risk, RiskEstimator, Scorer
 from ccsgd_jax._numerics import as_key
 from ccsgd_jax._train._feeds import Feed
@@ -113,11 +113,11 @@ class Trainer:
         if not self._has_frequency_limit:
             return False
         batch = place(self.feed.batch, self.loss.mesh)
-        return not compiled(_frequency_load, self.loss)(weights, batch, self.constants) < 0.5
+        return not Compiled(_frequency_load, self.loss)(weights, batch, self.constants) < 0.5
 
     def run(self, candidates: Sequence[Candidate], start: optax.Params) -> list[Run]:
         """Trains the candidates side by side, on the same batches."""
-        begin, advance = (compiled(f, self.stepper) for f in (Stepper.start, Stepper.advance))
+        begin, advance = (Compiled(f, self.stepper) for f in (Stepper.start, Stepper.advance))
         runs = [Run(candidate, begin(start)) for candidate in candidates]
         # Inside a loop, XLA's CPU convolutions make a step over ten times slower.
         alone = self.loss.convolves and jax.default_backend() == "cpu"

@@ -10,7 +10,7 @@ import optax
 from scipy import optimize
 
 from ccsgd_jax._correction import check_options
-from ccsgd_jax._data import Arrays, Dataset, bind_loss, compiled, in_precision
+from ccsgd_jax._data import Arrays, Compiled, Dataset, bind_loss, in_precision
 from ccsgd_jax._evaluation import gradient_spread
 from ccsgd_jax._numerics import as_array, as_key, as_parameters, is_float, require_count
 
@@ -123,7 +123,7 @@ def _measure(
     with in_precision(data.float64):
         for point in points:
             loss, weights, constants = bind_loss(loss_fn, _floating(point), data, int(batch_size))
-            measure = compiled(gradient_spread, loss, (rule, None), 1)
+            measure = Compiled(gradient_spread, loss, (rule, None), 1)
             results.append(measure(weights, batches, constants, as_key(key)))
     norms, _, deviations, mean_squares = (np.array(x, float) for x in zip(*results, strict=True))
     squares = norms[..., 0] ** 2

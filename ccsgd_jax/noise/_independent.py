@@ -30,9 +30,8 @@ class Independent(Law):
         self.columns, self._axes = noisy_columns(self.scale), axes_of(scale)
 
     def matched(self, labels: Labels) -> Law:
-        if not self._axes:
-            return self
-        return Independent(self.standard, labels.match(self.scale, self._axes, "omega"), "omega")
+        scale = labels.match(self.scale, self._axes, "omega")
+        return self if scale is self.scale else Independent(self.standard, scale, "omega")
 
     def components(self, inputs: jax.Array) -> list[Component]:
         shape = np.shape(inputs)

@@ -207,9 +207,9 @@ class Scaled(Law):
         self.vanishes, self._axes = noisy_columns(self.scale) == (), axes_of(scale)
 
     def matched(self, labels: Labels) -> Law:
-        if not self._axes:
+        if (scale := labels.match(self.scale, self._axes, "omega")) is self.scale:
             return super().matched(labels)
-        return Scaled(labels.match(self.scale, self._axes, "omega"), self.law.matched(labels))
+        return Scaled(scale, self.law.matched(labels))
 
     @property
     def reads_replicates(self) -> bool:

@@ -345,3 +345,9 @@ def test_stop_gradient_states_an_estimating_equation(rng):
     beta, influence = moments(w, y, 0.25)
     assert_allclose(result.params, beta, rtol=1e-7)
     assert_allclose(result.covariance, influence.T @ influence * 400 / 398, rtol=1e-5)
+
+
+def test_data_that_the_naive_model_fits_exactly(rng):
+    x = rng.normal(size=(500, 10))
+    result = ccsgd.fit(lambda p, x, y: (x @ p - y) ** 2, np.zeros(10), x, x.sum(1), omega=0.01)
+    assert_allclose(result.params, np.linalg.solve(x.T @ x - 5 * np.eye(10), x.T @ x.sum(1)))

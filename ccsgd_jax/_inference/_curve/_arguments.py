@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ccsgd_jax._inference._solver import Box
-from ccsgd_jax._numerics import Labels, aligned, as_floats, axes_of, require, require_non_negative
+from ccsgd_jax._numerics import (
+    Labels,
+    aligned,
+    as_floats,
+    axes_of,
+    is_list_of_numbers,
+    labels_of,
+    require,
+    require_non_negative,
+)
 from ccsgd_jax.noise import Columns, Gaussian, Law
 
 
@@ -45,10 +54,21 @@ class Curve:
         return weights * (jnp.reshape(self.f(inputs, *params), len(x)) - y) ** 2
 
 
-def read_points(x: Any, y: Any, x_err: Any, rows: Labels) -> tuple[Any, np.ndarray, Law, bool]:
-    """x with its rows first, y, its error's law, and whether the user's x has its rows last."""
-    labels = Labels.of(x, rows) if axes_of(x) else rows
+def read_points(x: Any, y: Any, x_err: Any, *beside: Any) -> tuple[Any, Any, Law, bool, Labels]:
+    """x with its rows first, y, x's law, whether the user's x has its rows last, and the labels.
+
+    `beside` are the other arguments that may have an entry for each point.
+    """
+    if turned := hasattr(x, "iloc") and x.shape[1:] == np.shape(y):  # A frame in SciPy's layout.
+        x, x_err = x.T, x_err.T if hasattr(x_err, "iloc") else x_err
+    inputs, others = (jax.tree.leaves(v, is_list_of_numbers) for v in (x, (y, x_err, beside)))
+    labels = rows = labels_of(inputs, others, np.shape(y)[:1])
+    if axes_of(x):
+        labels = Labels.of(x, rows)
+    elif len(inputs) > 1 and all(names := [getattr(part, "name", None) for part in inputs]):
+        labels = rows._replace(columns=names)
     x, y = (as_floats(aligned(v, rows, (), name), name) for name, v in (("x", x), ("y", y)))
+    x = x.T if turned else x
     if y.ndim != 1:
         raise ValueError(f"y must be one-dimensional, but has the shape {y.shape}.")
     replicates = isinstance(x_err, Law) and x_err.reads_replicates
@@ -63,7 +83,7 @@ def read_points(x: Any, y: Any, x_err: Any, rows: Labels) -> tuple[Any, np.ndarr
     rows_last = x.ndim == 2 and x.shape[1] == len(y) and not replicates
     x = np.ascontiguousarray(x.T if rows_last else x)
     labels = labels._replace(shape=x.shape[:1] + x.shape[1 + replicates :])
-    return x, y, _law(x_err, labels, rows_last), rows_last or x.ndim == 3
+    return x, y, _law(x_err, labels, rows_last), rows_last or x.ndim == 3, rows
 
 
 def off_the_origin(x: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -87,8 +107,7 @@ def _law(x_err: Any, labels: Labels, rows_last: bool) -> Law:
     if isinstance(x_err, tuple | list) and len(x_err) == shape[1]:
         one_input = labels._replace(shape=shape[:1], columns=None)
         if any(isinstance(entry, Law) for entry in x_err):
-            laws = [_law(entry, one_input, False) for entry in x_err]
-            return Columns(jax.tree.map(lambda a: a[:, None] if a.ndim == 1 else a, laws))
+            return Columns([_law(entry, one_input, False) for entry in x_err]).matched(labels)
         return Gaussian(std=np.column_stack([read_errors(e, "x_err", one_input) for e in x_err]))
     std = labels.match(as_floats(x_err, "x_err"), axes_of(x_err), "x_err")
     require_non_negative(x_err=std)

@@ -33,7 +33,7 @@ from ccsgd_jax._inference._solver import (
     sandwich,
     solve_checked,
 )
-from ccsgd_jax._numerics import column_names, is_list_of_numbers, labels_of, require_non_negative
+from ccsgd_jax._numerics import axes_of, column_names, require_non_negative
 from ccsgd_jax.noise import row_covariances
 
 # Any weights give a consistent fit, so they need not be iterated far.
@@ -84,10 +84,8 @@ def curve_fit(
         >>> print(result.naive.round(1), result.params.round(1))
         [1.8 1. ] [2.  1.2]
     """
-    given = [jax.tree.leaves(v, is_list_of_numbers) for v in (x, (y, y_err, x_err, cluster))]
-    labels = labels_of(given[0], given[1], np.shape(y)[:1])
-    columns = column_names(x)
-    x, y, law, rows_last = read_points(x, y, x_err, labels)
+    columns = column_names(x) if axes_of(x) and len(x) == len(y) else {}
+    x, y, law, rows_last, labels = read_points(x, y, x_err, y_err, cluster)
     known = read_errors(y_err, "y_err", labels) ** 2
     start, box, names = read_parameters(f, p0, bounds)
     require_non_negative(scatter=scatter or 0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ccsgd_jax._data import Arrays, BoundLoss, Dataset, agree, chunk_size, chunks, compiled
+from ccsgd_jax._data import Arrays, BoundLoss, Compiled, Dataset, agree, chunk_size, chunks
 from ccsgd_jax._inference._solver import Evaluation
 
 _POINTS_INTERACT = (
@@ -44,7 +44,7 @@ class Tangent(NamedTuple):
 
 def tangent(curve: BoundLoss, data: Dataset, theta: np.ndarray) -> Tangent:
     """`curve` has the model itself in the place of a loss."""
-    program, size = compiled(_tangent, curve, small=True), chunk_size(64 * len(theta))
+    program, size = Compiled(_tangent, curve, small=True), chunk_size(64 * len(theta))
     parts = [program(theta, chunk, data.shared) for _, chunk in chunks(data, size)]
     table = np.concatenate(parts)[: data.size]
     together, values, by_params, by_inputs = np.split(table, [1, 2, 2 + len(theta)], axis=1)

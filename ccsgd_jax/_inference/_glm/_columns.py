@@ -21,8 +21,11 @@ class NamedColumns:
     """A data frame whose columns are looked up by name, with errors that name the cause."""
 
     def __init__(self, data: Any) -> None:
-        indexed = [data, *(data.values() if isinstance(data, Mapping) else ())]
-        if isinstance(data, Mapping | np.ndarray | list):
+        parts = data.values() if isinstance(data, Mapping) else [data]
+        index = next((p.index for p in parts if isinstance(p, pd.DataFrame | pd.Series)), None)
+        if isinstance(data, Mapping):  # Arrays beside Series follow the first one's order.
+            data = pd.DataFrame({name: _for_pandas(x) for name, x in data.items()}, index)
+        elif isinstance(data, np.ndarray | list):
             data = pd.DataFrame(data)
         elif not isinstance(data, pd.DataFrame):
             data = _as_pandas(data)
@@ -31,8 +34,7 @@ class NamedColumns:
         self._frame, self.index = data, data.index
         self.names = [str(name) for name in data.columns]
         # An index that pandas made up says nothing of how a Series is to be matched.
-        has_index = any(isinstance(part, pd.DataFrame | pd.Series) for part in indexed)
-        self.labels = Labels((len(data),), data.index if has_index else None)
+        self.labels = Labels((len(data),), index)
 
     def __len__(self) -> int:
         return len(self._frame)
@@ -57,7 +59,9 @@ class NamedColumns:
                 f"{role} must name a column or hold one value for each of the {len(self)} rows, "
                 f"but has shape {np.shape(values)}."
             )
-        return pd.Series(values.array if isinstance(values, pd.Series) else values, self.index)
+        return pd.Series(
+            values.array if isinstance(values, pd.Series) else _for_pandas(values), self.index
+        )
 
     def clusters(self, values: Any, role: str) -> np.ndarray:
         """`per_row`, for the labels of clusters. Missing ones become None."""
@@ -83,6 +87,8 @@ class NamedColumns:
             if computed or categorical:
                 kind = kind or {"boolean": "b", "integer": "i"}.get(infer_dtype(column), "f")
             return _typed(column, values, kind)
+        if computed and column.dtype.kind in "mM" and kind in ("", "m", "M"):
+            return column
         if kind in ("b", "i", "u", "f") or (column.dtype.kind in "mMc" and not categorical):
             raise ValueError(f"{what} {_why_not_numeric(column)}")
         levels = pd.Categorical(column)
@@ -110,13 +116,20 @@ def _as_pandas(data: Any) -> pd.DataFrame:
             f"The data must be a pandas or Polars DataFrame or a dict, not {type(data).__name__}. "
             "Collect a lazy frame first."
         )
-    columns = {}
-    for column in frame.iter_columns():
-        columns[column.name] = values = column.to_numpy()
-        if column.dtype in (nw.Categorical, nw.Enum):
-            levels = getattr(column.dtype, "categories", None)
-            columns[column.name] = pd.Categorical(values, levels)
+    columns = {column.name: _for_pandas(column.to_native()) for column in frame.iter_columns()}
     return pd.DataFrame(columns, copy=False)
+
+
+def _for_pandas(values: Any) -> Any:
+    column = nw.from_native(values, series_only=True, pass_through=True)
+    if isinstance(values, pd.Series) or not isinstance(column, nw.Series):
+        return values
+    if (dtype := column.dtype) in (nw.Categorical, nw.Enum):
+        return pd.Categorical(column.to_numpy(), getattr(dtype, "categories", None))
+    if dtype.is_nested() or dtype in (nw.Int128, nw.UInt128):
+        return np.fromiter(column, object, len(column))
+    has_gaps = dtype.is_integer() and column.null_count()  # Floats would merge long identifiers.
+    return pd.array(column.to_list()) if has_gaps else column.to_numpy()
 
 
 def not_among(name: str, names: Iterable[str]) -> str:

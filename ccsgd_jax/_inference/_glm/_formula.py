@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import formulaic
 import numpy as np
-import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 from formulaic.transforms import TRANSFORMS
@@ -184,7 +183,9 @@ def _unalias(code: str, quote: str = "") -> str:
 
 
 def _is_column(value: Any, rows: int) -> bool:
-    return isinstance(value, list | np.ndarray | pd.Series) and np.shape(value)[:1] == (rows,)
+    return (isinstance(value, list) or hasattr(value, "__array__")) and np.shape(value)[:1] == (
+        rows,
+    )
 
 
 def _copied(value: Any) -> Any:

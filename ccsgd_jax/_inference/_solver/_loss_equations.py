@@ -18,11 +18,11 @@ from ccsgd_jax._data import (
     Additivity,
     Arrays,
     BoundLoss,
+    Compiled,
     Constants,
     Dataset,
     bind_loss,
     chunks,
-    compiled,
     each_row,
     on_copies,
     on_mesh,
@@ -138,13 +138,14 @@ class LossEquations:
         self, theta: np.ndarray, share: float, basis: np.ndarray, hessian: bool
     ) -> Iterator[tuple[np.ndarray, Any]]:
         static, mesh = (self.loss, self.additivity, self.rule, hessian), self.loss.mesh
-        program = self._programs.setdefault(hessian, compiled(_on_chunk, *static, small=True))
+        program = self._programs.setdefault(hessian, Compiled(_on_chunk, *static, small=True))
         point, pending = np.vstack([theta, basis.T]), []
         for count, (numbers, chunk) in enumerate(chunks(self.data, self.size, mesh)):
             scalars = np.array([np.sqrt(share), 1 - 1 / self.rows, 2 * count + self.seed])
             with jax.enable_x64(True), on_mesh(mesh):
                 real = place(numbers >= 0, mesh, 0) if mesh else numbers >= 0
-                pending.append((numbers, program(point, scalars, real, chunk, self.data.shared)))
+                arguments = point, scalars, real, chunk, self.data.shared
+                pending.append((numbers, program.executable(self.size, *arguments)(*arguments)))
             if len(pending) > _IN_FLIGHT:
                 yield pending.pop(0)
         yield from pending

@@ -11,7 +11,7 @@ import numpy as np
 
 from ccsgd_jax._continuation import Kind
 from ccsgd_jax._correction import rows_at_once
-from ccsgd_jax._data import Additivity, Arrays, BoundLoss, Dataset, chunk_size, compiled
+from ccsgd_jax._data import Additivity, Arrays, BoundLoss, Compiled, Dataset, chunk_size
 from ccsgd_jax._inference._solver._equations import FitError
 from ccsgd_jax._inference._solver._loss_equations import LossEquations, ScoreMixing, row_by_row
 from ccsgd_jax._inference._solver._naive import Minimum
@@ -101,8 +101,8 @@ def candidate_rules(
     loss: BoundLoss, data: Dataset, theta: np.ndarray, additivity: Additivity | None = None
 ) -> list[CheckedRule]:
     """The rules worth trying on a loss, cheapest first."""
-    classify, mixing = compiled(_classify, loss), ScoreMixing()
-    profile = classify(theta, data.blank(_PROBE_ROWS), data.shared, trace_only=True).out_info
+    classify, mixing = Compiled(_classify, loss), ScoreMixing()
+    profile = classify.trace(theta, data.blank(_PROBE_ROWS), data.shared).out_info
 
     def under(rule: Rule, nodes: float, seed: int = 0) -> LossEquations:
         size = chunk_size(len(theta) * (nodes * profile.width + len(theta) + data.width))
