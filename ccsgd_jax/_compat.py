@@ -1,4 +1,4 @@
-"""Every reliance on an internal of JAX, Optax, Flax or Equinox. Each has a test that notices it."""
+"""What relies on internals of JAX, Optax, Flax or Equinox. Each part has a test that notices it."""
 
 import contextlib
 import functools

@@ -11,6 +11,7 @@ from jax import lax
 
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._correction import (
+    SAME_STEP,
     Estimate,
     NoisyLoss,
     check_options,
@@ -161,7 +162,7 @@ def complex_correction(
         if jax.tree.leaves(updates):  # flax.nnx turns None into an empty State
             plain, precision = jax.grad(plain_objective, has_aux=True)(trainable)
             gradients = guard_incoming(gradients, updates, plain, precision, axes)
-        else:
+        elif updates is not SAME_STEP:
             require_first_in_chain()
         readings = result.loss, result.controlled, result.heavy_tailed
         gradients, readings = _device_mean((gradients, readings), axes)

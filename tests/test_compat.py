@@ -2,12 +2,16 @@
 
 import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import pytest
+
+import ccsgd_jax as ccsgd
 import numpy as np
 import optax
 from jax import lax
@@ -115,3 +119,12 @@ def test_libraries_are_recognised_outside_site_packages(tmp_path):
     output = subprocess.check_output([sys.executable, script], env=environment, text=True)
     assert "(in `huber_loss`)" in output
     assert "model.py" in output
+
+
+def test_a_folder_of_the_users_may_be_named_like_a_library(tmp_path):
+    (folder := tmp_path / "jax").mkdir()
+    (folder / "__init__.py").touch()
+    (model := folder / "model.py").write_text("loss_fn = lambda theta, x: abs(theta * x)\n")
+    loss_fn = runpy.run_path(str(model))["loss_fn"]
+    with pytest.raises(ccsgd.NotAnalyticError, match=r"model\.py:1"):
+        ccsgd.corrected_loss(loss_fn, 0.1)(1.0, jnp.ones(3), key=0)

@@ -99,3 +99,13 @@ def test_a_faulty_step_can_be_skipped_and_other_runs_go_on():
     updates, state = sharded(runs, W)
     assert (np.asarray(updates[0]) != 0).all() and (np.asarray(updates[1]) == 0).all()
     assert ccsgd.diagnostics(state).nonfinite.tolist() == [0, 1]
+
+
+def test_a_mesh_that_is_partly_manual_gives_nan_only_at_a_fault():
+    grid = jax.make_mesh(
+        (2, 2), ("rows", "units"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
+    )
+    step, faulty = FAULTS["no reading at all"]
+    specs = {"mesh": grid, "in_specs": P("rows"), "out_specs": P(), "axis_names": {"rows"}}
+    mapped = jax.jit(jax.shard_map(lambda w: step(w, axis_name="rows"), **specs))
+    assert np.isnan(mapped(faulty)).all() and np.isfinite(mapped(np.nan_to_num(faulty))).all()

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # Each part may import those before it.
-ORDER = """_numerics _compat noise _continuation rules _correction _running _transform _averaging
+ORDER = """_compat _numerics noise _continuation rules _correction _running _transform _averaging
     schedules losses streaming _data _evaluation bounds _train _inference""".split()
 STRANGERS = [("noise", "_continuation"), ("_continuation", "noise")]
 MODULES = {

@@ -107,9 +107,10 @@ def test_a_stored_state_is_whole_and_resumes(case):
     with np.load(FOLDER / f"{case}.npz") as expected:
         assert set(found) == set(expected)
         for name in expected:
-            if case == "random_scaling_poisson" and name.startswith("widths"):
-                # That version left out the bias of long steps, which is largest in the intercept.
-                assert 1 < found[name][0] / expected[name][0] < 1.5
+            if case.startswith("random_scaling") and name.startswith("widths"):
+                # That version left out the bias of long steps and the shortfall of a short run.
+                assert (found[name] > expected[name]).all()
+                assert (found[name] < 1.5 * expected[name]).all()
             else:
                 np.testing.assert_allclose(found[name], expected[name], rtol=1e-4, err_msg=name)
 

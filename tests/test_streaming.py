@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import equinox as eqx
@@ -172,9 +173,34 @@ def test_random_scaling_matches_its_definition():
     scale = np.sum(np.cumsum(iterates - iterates.mean()) ** 2) / len(iterates) ** 3
     assert float(result.estimate["slope"]) == pytest.approx(iterates.mean(), rel=1e-6)
     half_width = float(result.upper["slope"] - result.estimate["slope"])
+    spread, jitter = state.spread["slope"], state.jitter["slope"]
+    scale += 5 / 3 * spread / (len(iterates) * jitter / (2 * spread)) ** 2
     assert half_width == pytest.approx(random_scaling_quantile(0.95) * np.sqrt(scale), rel=1e-4)
     with pytest.raises(ValueError, match="no interval for the last"):
         streaming.intervals(state, of="last")
+
+
+def test_random_scaling_covers_in_runs_that_only_just_mix():
+    separate = lambda p, w, y: (p["bias"] - y) ** 2 / 2 + (p["slope"] - w) ** 2 / 2
+    make = functools.partial(streaming.random_scaling, c=0.75, gamma=10, alpha=0.55)
+    covered = []
+    for state in many_runs(make, 600, loss_fn=separate):
+        with contextlib.suppress(ValueError):
+            result = streaming.intervals(state)
+            covered.append(result.lower["bias"] < 1 < result.upper["bias"])
+            covered.append(result.lower["slope"] < 0.5 < result.upper["slope"])
+    assert len(covered) > 600
+    assert np.mean(covered) == pytest.approx(0.95, abs=3 * np.sqrt(0.95 * 0.05 / len(covered)))
+
+
+@pytest.mark.parametrize("make", [streaming.plug_in, streaming.random_scaling])
+def test_a_link_that_leaves_the_gradient_alone_may_come_first(make):
+    alone = make(0.25, 2.0, 10, loss_fn=slope_loss)
+    first, second = (
+        ccsgd.averaged_params(least_squares_pass(optimizer, jnp.float32(0), jax.grad(slope_loss)))
+        for optimizer in (alone, optax.chain(optax.zero_nans(), alone))
+    )
+    assert first == pytest.approx(second)
 
 
 def test_random_scaling_refuses_a_run_that_has_not_mixed():

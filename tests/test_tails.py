@@ -170,12 +170,17 @@ HEADS = [
     lambda x, a, b: (x[:, :, None] * a).sum(1) + x.sum(1, keepdims=True),
     lambda x, a, b: (x - x.mean(1, keepdims=True)) @ a,
     lambda x, a, b: jnp.cumsum(x * b[:, 0], axis=1),
+    lambda x, a, b: (x * b[:5, :1]) @ a,
+    lambda x, a, b: jnp.einsum("nd,nd->n", x, a[:, :1].T * b[:5, :1])[:, None],
+    lambda x, a, b: jnp.where(b[:5] > 0, x @ a, 0),
+    lambda x, a, b: (x @ a)[1:3],
     lambda x, a, b: lax.conv(x[:, None], a[:3].T[:, None], (1,), "SAME").sum(2),
 ]
 
 
+@pytest.mark.parametrize("scaled_rows", [1, 5])
 @pytest.mark.parametrize("head", HEADS)
-def test_the_quick_bound_hides_no_fault(head, monkeypatch):
+def test_the_quick_checks_hide_no_fault(head, scaled_rows, monkeypatch):
     rng = np.random.default_rng(0)
     loss_fn = lambda theta, x: jnp.sin(head(x, *theta)).sum(1) ** 2
 
@@ -183,7 +188,8 @@ def test_the_quick_bound_hides_no_fault(head, monkeypatch):
         loss = NoisyLoss(loss_fn, theta, read_batch(noise.Uniform(scales), np.ones((5, 6)), ()))
         return frequency_load(loss, loss.values)
 
-    theta, scales = list(rng.normal(size=(2, 50, 6, 4))), rng.exponential(size=(50, 5, 6))
+    theta = list(rng.normal(size=(2, 50, 6, 4)))
+    scales = rng.exponential(size=(50, scaled_rows, 6))
     exact = jax.jit(jax.vmap(load))(theta, scales)
     monkeypatch.setattr(_tails, "_PROBE_WORK", 1)
     found = jax.jit(jax.vmap(load))(theta, scales * 0.51 / exact[:, None, None])

@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import ccsgd_jax as ccsgd
@@ -73,3 +74,26 @@ def test_a_training_step_has_the_derivative_too():
 def test_a_step_that_is_not_differentiated_in_omega_pays_nothing():
     gradient = lambda omega: jax.grad(ccsgd.corrected_loss(squares, omega))(THETA, X, key=0)
     assert "stablehlo.case" not in jax.jit(gradient).lower(jnp.zeros(2)).as_text()
+
+
+def test_a_hessian_has_its_derivative():
+    def trace(omega):
+        return jax.hessian(ccsgd.corrected_loss(squares, omega))(THETA, X, key=0).trace()
+
+    assert jax.jit(jax.grad(trace))(0.0) == pytest.approx(-4)
+
+
+def test_a_second_derivative_in_omega_is_not_passed_off_as_zero():
+    fourth = lambda theta, x: (x @ theta) ** 4
+    assert not np.isfinite(jax.grad(lambda omega: slope(omega, loss_fn=fourth))(0.0))
+
+
+def test_rows_with_two_axes_need_no_draws():
+    loss_fn = lambda theta, x: squares(theta, x.sum(1))
+    assert slope(0.0, loss_fn=loss_fn, inputs=jnp.ones((4, 3, 2))) == pytest.approx(-15)
+
+
+def test_the_derivative_follows_its_label():
+    frame = pd.DataFrame(np.asarray(X), columns=["a", "b"])
+    law = lambda lost: noise.from_reliability(jnp.array([1 - lost, 0.5]), frame)
+    assert slope(0.0, law, inputs=frame[["b", "a"]]) == pytest.approx(-4 * frame.a.var(), rel=1e-5)

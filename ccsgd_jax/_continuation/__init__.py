@@ -14,4 +14,4 @@ from ccsgd_jax._continuation._refusals import (
     needs_growth_control,
     not_analytic,
 )
-from ccsgd_jax._continuation._slope_bounds import with_slope_bounds
+from ccsgd_jax._continuation._slope_bounds import treats_rows_alike, with_slope_bounds

@@ -12,12 +12,22 @@ from jax.extend.core import JaxprEqn
 
 from ccsgd_jax._compat import frames_of
 
-_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "optax", "flax", "equinox", "formulaic", "ccsgd_jax"}
+# A file of each library, which tells it from a folder of the user's with the same name.
+_LANDMARKS = {
+    "jax": "_src/core.py",
+    "jaxlib": "xla_client.py",
+    "jaxtyping": "_decorator.py",
+    "optax": "_src/base.py",
+    "flax": "linen/module.py",
+    "equinox": "nn/_linear.py",
+    "formulaic": "model_spec.py",
+    "ccsgd_jax": "_compat.py",
+}
 
 
 def _in_known_library(file: str) -> bool:
-    folders = (folder for folder in Path(file).parents if folder.name in _LIBRARIES)
-    return any((folder / "__init__.py").exists() for folder in folders)
+    folders = (folder for folder in Path(file).parents if folder.name in _LANDMARKS)
+    return any((folder / _LANDMARKS[folder.name]).exists() for folder in folders)
 
 
 def _is_installed(file: str) -> bool:

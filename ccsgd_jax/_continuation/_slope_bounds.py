@@ -69,3 +69,26 @@ def _largest_term(eqn: JaxprEqn, factors: list[jax.Array]) -> jax.Array:
         for x, axes in zip(factors, summed, strict=True)
     )
     return jnp.max(left * right, initial=0)
+
+
+def treats_rows_alike(program: Program) -> bool:
+    """Whether rows whose inputs move at the same slopes have the same frequency."""
+
+    def alike(step: Step) -> bool:
+        noisy = [node.dependence for node in step.inputs if node.dependence]
+        clean = [node.aval.shape for node in step.inputs if not node.dependence and node.size > 1]
+        if not noisy or not step.linear:
+            return not noisy or (not clean and (step.name in PRODUCTS or step.name in FUNCTIONS))
+        assert step.origin is not None and step.outputs[0].dependence is not None
+        rows = step.outputs[0].dependence.rows
+        if step.name in MOVES:  # These could pick out some of the rows.
+            return not clean and (rows >= 0 or all(x.rows < 0 for x in noisy))
+        if not any(x.affine for x in noisy):
+            return True
+        if rows < 0 or not clean or step.name in ("add", "sub", "conv_general_dilated"):
+            return rows >= 0
+        if step.name == "dot_general":
+            return not step.origin.eqn.params["dimension_numbers"][1][0]
+        return step.name in ELEMENTWISE and all(shape[rows] == 1 for shape in clean)
+
+    return all(map(alike, program.steps))

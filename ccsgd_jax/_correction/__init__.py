@@ -10,5 +10,9 @@ from ccsgd_jax._correction._corrected_loss import (
     estimate,
 )
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
-from ccsgd_jax._correction._passed_gradients import guard_incoming, require_first_in_chain
+from ccsgd_jax._correction._passed_gradients import (
+    SAME_STEP,
+    guard_incoming,
+    require_first_in_chain,
+)
 from ccsgd_jax._correction._tails import HeavyTailWarning, frequency_load

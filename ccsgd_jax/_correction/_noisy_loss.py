@@ -35,6 +35,12 @@ class NoisyLoss(TracedLoss):
         """The loss's degree in the noisy inputs; infinite unless it is a polynomial."""
         return self.dependence.degree if self.kind == Kind.POLYNOMIAL else math.inf
 
+    @property
+    def has_frequency_limit(self) -> bool:
+        """Whether the loss oscillates, and some partner has exponential tails."""
+        rates = [source.component.standard.tail_rate for source in self.sources]
+        return self.dependence.oscillates and any(map(math.isfinite, rates))
+
     @functools.cached_property
     def batch_size(self) -> int:
         """The length of the noisy inputs' leading axis if the noise is by row; otherwise 1."""

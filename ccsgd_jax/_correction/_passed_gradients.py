@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ccsgd_jax._compat import is_later_in_chain, on_one_device
+from ccsgd_jax._compat import is_later_in_chain
 from ccsgd_jax._numerics import guard, is_none
 
 _REMEDY = (
     "Put complex_correction first in the chain, with clipping, weight decay, freezing and "
     "MultiSteps after it"
 )
+# In place of `updates`, asks for a further gradient in a step whose chain is checked already.
+SAME_STEP: optax.Updates = [None]
 
 
 def require_first_in_chain() -> None:
@@ -61,5 +63,5 @@ def guard_incoming(
     if axes:  # The caller may have averaged or summed over devices already.
         gap = jnp.minimum(gap, gap_to(lax.pmean(plain, axes)))
         gap = jnp.minimum(gap, gap_to(lax.psum(plain, axes)))
-    factor = guard(jnp.where(gap > tolerance, gap, 0), _fail, on_one_device)
+    factor = guard(jnp.where(gap > tolerance, gap, 0), _fail)
     return jax.tree.map(lambda gradient: gradient * factor.astype(gradient.dtype), corrected)

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ccsgd_jax._compat import on_one_device
 from ccsgd_jax._continuation import (
     Mode,
     NotAnalyticError,
@@ -16,6 +15,7 @@ from ccsgd_jax._continuation import (
     Program,
     constant_output,
     locate,
+    treats_rows_alike,
     with_slope_bounds,
 )
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
@@ -55,8 +55,18 @@ def _source_load(traced: NoisyLoss, values: list[jax.Array], source: Source) -> 
         moved = jax.nn.one_hot(jnp.broadcast_to(column, traced.rows), width, dtype=dtype)
         return _frequency(program, values, source.position, part.spread(moved.reshape(part.shape)))
 
+    def highest(columns: jax.Array) -> jax.Array:
+        return jax.lax.map(probe, columns, batch_size=min(together, len(columns))).max() / rate
+
     def every_variable() -> jax.Array:
-        return jax.lax.map(probe, jnp.arange(width), batch_size=min(together, width)).max() / rate
+        in_turn = functools.partial(highest, jnp.arange(width))
+        if traced.rows == 1 or not treats_rows_alike(program):
+            return in_turn()
+        # Where the rows share their scales too, each of them can probe another variable.
+        staggered = jnp.arange(-(-width // traced.rows) * traced.rows).reshape(-1, traced.rows)
+        generic = jnp.sqrt(jnp.arange(2, width + 2, dtype=dtype)).reshape(part.shape[1:])
+        slopes = part.spread(jnp.broadcast_to(generic, part.shape))
+        return jax.lax.cond((slopes == slopes[0]).all(), lambda: highest(staggered), in_turn)
 
     if width <= together:  # Without a loop, a frequency that is fixed is known at trace time.
         return jax.vmap(probe)(jnp.arange(width)).max() / rate
@@ -82,8 +92,7 @@ def check_tails(traced: NoisyLoss, random_rule: bool) -> tuple[jax.Array, jax.Ar
     Returns None if there is nothing to watch while running; otherwise a guard's factor for the
     loss, and whether the variance is infinite.
     """
-    rates = [source.component.standard.tail_rate for source in traced.sources]
-    if not traced.dependence.oscillates or all(map(math.isinf, rates)):
+    if not traced.has_frequency_limit:
         return None
     culprit = traced.dependence.culprit
     assert culprit is not None
@@ -116,4 +125,4 @@ def check_tails(traced: NoisyLoss, random_rule: bool) -> tuple[jax.Array, jax.Ar
             raise NotAnalyticError(message(float(known)))
         return None
     load = frequency_load(traced, jax.lax.stop_gradient(traced.values))
-    return guard(jnp.where(load >= limit, load, 0), report, on_one_device, 1.0), load >= limit
+    return guard(jnp.where(load >= limit, load, 0), report, 1.0), load >= limit

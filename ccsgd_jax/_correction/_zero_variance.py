@@ -4,6 +4,8 @@ Noise of a small covariance δ changes a mean by ½ tr(δ∇²ℓ), so correctin
 That term is 0, and is computed only if someone differentiates by δ.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +32,10 @@ def derivative_at_zero(
     part, dtype = source.component, loss.space.dtype
     assert part.vanishing is not None
     variance, where, is_matrix = part.vanishing
-    by_column = len(part.shape) > 1 or is_matrix or not loss.rows_separate
-    width = part.shape[-1] if part.shape and by_column else 1
     # Under random signs the terms between two rows have mean 0. Where rows separate there are none.
-    leading = (*part.shape[:-1], 1) if width > 1 else part.shape
+    rows = len(part.shape) > 1 or (part.shape and loss.rows_separate and not is_matrix)
+    row = part.shape[1:] if rows else part.shape
+    width, leading = math.prod(row), part.shape[:1] + (1,) * len(row) if rows else ()
     signs = jax.random.rademacher(jax.random.fold_in(key, 2**31 - 1), leading, dtype)
 
     def shifted(shift: jax.Array) -> jax.Array:
@@ -44,13 +46,15 @@ def derivative_at_zero(
 
     def term(variance: jax.Array, operands: list[Any]) -> jax.Array:
         *shared, origin, signs, where, zero = operands
+        variance += variance**1.5  # The term in δ² is left out, so no second derivative is finite.
         gradient = jax.grad(lambda shift: program(Mode(), [*shared, shift])[0])
 
         @jax.checkpoint
         def column(j: jax.Array) -> jax.Array:
-            unit = (jnp.arange(width) == j).astype(dtype) if width > 1 else jnp.ones((), dtype)
+            unit = jax.nn.one_hot(j, width, dtype=dtype).reshape(row)
             bend = jax.grad(lambda shift: jnp.sum(gradient(shift) * signs * unit))(origin)
-            return jnp.sum(bend * signs * (variance[..., j, :] if is_matrix else variance * unit))
+            along = (variance * unit[..., None]).sum(-2) if is_matrix else variance * unit
+            return jnp.sum(bend * signs * along)
 
         def trace() -> jax.Array:
             return zero - lax.map(column, jnp.arange(width)).sum().astype(zero.dtype) / 2
@@ -66,6 +70,7 @@ def _deferred(term: Callable[..., Any], zeros: Callable[..., Any], nested: bool)
     """`term(δ, operands)` at δ = 0, where it and its derivatives in the operands are `zeros`.
 
     If `nested`, those derivatives are deferred too, so that a gradient has a derivative in δ.
+    Higher ones are traced at once.
     """
     deferred = jax.custom_jvp(lambda variance, operands: zeros(operands))
 
@@ -75,10 +80,17 @@ def _deferred(term: Callable[..., Any], zeros: Callable[..., Any], nested: bool)
         if not isinstance(change, SymbolicZero):
             slope = jax.jvp(lambda delta: term(delta, operands), (variance,), (change,))[1]
         moving = [i for i, move in enumerate(moves) if not isinstance(move, SymbolicZero)]
-        if nested and moving:
+        split = functools.partial(partition, keep=[i in moving for i in range(len(operands))])
+        if moving and not nested:
+            varied, rest = split(operands)
+            higher = jax.jvp(
+                lambda v: term(variance, combine(v, rest)), (varied,), split(moves)[:1]
+            )
+            slope = jax.tree.map(jnp.add, slope, higher[1])
+        elif moving:
 
             def gradient(delta: jax.Array, operands: list[Any]) -> list[jax.Array]:
-                varied, rest = partition(operands, [i in moving for i in range(len(operands))])
+                varied, rest = split(operands)
                 return jax.tree.leaves(jax.grad(lambda v: term(delta, combine(v, rest)))(varied))
 
             parts = _deferred(gradient, lambda xs: [jnp.zeros_like(xs[i]) for i in moving], False)

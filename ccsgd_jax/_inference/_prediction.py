@@ -49,7 +49,9 @@ class TreeModel:
             values = np.array(mean(jax.numpy.asarray(theta)))
             if margins is None:
                 return values
-            moves = jax.vmap(lambda margin: jax.jvp(mean, (theta,), (margin,))[1])(margins.T)
+            # Reverse mode twice gives the forward derivative, and allows a custom_vjp.
+            push = jax.vjp(jax.vjp(mean, theta)[1], np.zeros_like(values))[1]
+            (moves,) = jax.vmap(push)((margins.T,))
         return with_limits(values, np.linalg.norm(moves, axis=0))
 
 

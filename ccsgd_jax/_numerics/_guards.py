@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ccsgd_jax._compat import on_one_device
+
 
 @jax.custom_batching.custom_vmap
 def _largest(value: jax.Array) -> jax.Array:
@@ -25,19 +27,13 @@ def _largest_of_batch(size: int, batched: list[bool], value: jax.Array) -> tuple
     return _largest(value), False
 
 
-def guard(
-    reading: jax.Array,
-    report: Callable[[float], None],
-    may_raise: Callable[[], jax.Array],
-    fatal_from: float = 0.0,
-) -> jax.Array:
+def guard(reading: jax.Array, report: Callable[[float], None], fatal_from: float = 0) -> jax.Array:
     """A factor for the guarded result: 1, or NaN if `reading` is positive and at `fatal_from`.
 
     Args:
         reading: a scalar, which is 0 while all is well.
-        report: called on the host with a positive reading. It raises or warns.
-        may_raise: whether an exception can leave the compiled program. If not, it is shown as a
-            warning, since the other devices would wait for the one that raised.
+        report: called on the host with a positive reading. It raises or warns. On several devices
+            an exception is shown as a warning, since the others would wait for the one that raised.
         fatal_from: the least reading at which the result would be wrong.
     """
     reading = lax.stop_gradient(reading).astype(jnp.float32)
@@ -46,6 +42,9 @@ def guard(
     if not isinstance(worst, jax.core.Tracer):
         if worst > 0:
             report(float(worst))
+        return factor
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and not mesh.are_all_axes_manual:  # JAX cannot call the host from there.
         return factor
 
     def on_host(worst: np.ndarray, may_raise: np.ndarray) -> np.ndarray:
@@ -61,7 +60,7 @@ def guard(
     # The callback's zero is added so that the call is not optimised away.
     return factor + lax.cond(
         worst > 0,
-        lambda: zero + jax.pure_callback(on_host, scalar, worst, may_raise()),
+        lambda: zero + jax.pure_callback(on_host, scalar, worst, on_one_device()),
         lambda: zero,
     )
 

@@ -104,9 +104,7 @@ class Trainer:
             # A law without a partner is refused now, rather than after the naive run.
             if traced.space.why_no_partner:
                 estimate(traced, None, GrowthControl(), as_key(0))
-            rates = [source.component.standard.tail_rate for source in traced.sources]
-            self.kind = traced.kind
-            self._has_frequency_limit = traced.dependence.oscillates and min(rates) < math.inf
+            self.kind, self._has_frequency_limit = traced.kind, traced.has_frequency_limit
 
     def too_fast(self, weights: optax.Params) -> bool:
         """Whether the loss oscillates too fast for bounded noise to give a finite variance."""

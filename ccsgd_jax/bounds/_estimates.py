@@ -122,7 +122,7 @@ def _measure(
     results = []
     with in_precision(data.float64):
         for point in points:
-            loss, weights, constants = bind_loss(loss_fn, _floating(point), data, int(batch_size))
+            loss, weights, constants = bind_loss(loss_fn, _as_point(point), data, int(batch_size))
             measure = Compiled(gradient_spread, loss, (rule, None), 1)
             results.append(measure(weights, batches, constants, as_key(key)))
     norms, _, deviations, mean_squares = (np.array(x, float) for x in zip(*results, strict=True))
@@ -136,7 +136,7 @@ def _measure(
     return squares, deviations, mean_squares
 
 
-def _floating(point: optax.Params) -> optax.Params:
+def _as_point(point: optax.Params) -> optax.Params:
     """A point written in whole numbers, as floats. Beside floats, integers are fixed leaves."""
     if any(map(is_float, jax.tree.leaves(jax.tree.map(as_array, as_parameters(point))))):
         return point

@@ -132,8 +132,8 @@ class FromMGF(Independent):
 
     Args:
         mgf: an elementwise function of real or complex arrays, in NumPy, SciPy or JAX, for an
-            error of mean zero. It may be undefined at 0. It is read once, here, and never traced:
-            to vary the size of the error, multiply the law by a scale.
+            error of mean zero. It may be undefined at 0. It must not change later, and is never
+            traced: to vary the size of the error, multiply the law by a scale.
 
     Examples:
         >>> import numpy as np

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from fractions import Fraction
 from typing import Any
@@ -121,13 +122,13 @@ class Gaussian(Law):
             return super().matched(labels)
         law = copy.copy(self)
         law._axes = ()
+        reorder = functools.partial(labels.match, axes=self._axes, what="omega")
         if self.factor is None:
-            (scale,) = jax.tree.leaves(self.diagonal)
-            std = labels.match(scale, self._axes, "omega")
+            (std,) = map(reorder, jax.tree.leaves(self.diagonal))
             law.diagonal = Independent(NORMAL, std, "omega")
+            law.vanishing = jax.tree.map(reorder, self.vanishing)
         else:
-            order = labels.match(np.arange(len(self.factor)), self._axes, "omega")
-            std = law.factor = self.factor[order]
+            std = law.factor = self.factor[reorder(np.arange(len(self.factor)))]
         law.matrix_shape = self.matrix_shape and (len(std), len(std))
         return law
 

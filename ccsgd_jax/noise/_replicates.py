@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccsgd_jax._compat import on_one_device
 from ccsgd_jax._numerics import guard
 from ccsgd_jax.noise._estimates import Pooled, estimate_from_replicates, readings_axis
 from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
@@ -42,7 +41,7 @@ class Replicates(Law):
     NaN marks a missing value. A row with two or more whole readings uses just those. Any other
     row uses all its values, and is taken to have the same covariance as the rest: it borrows the
     residual of a random row of the batch, or uses `pooled`. With neither, or with no value at all
-    for a feature, an error is raised (under `jit`, when the step runs).
+    for a feature, the step fails: with an error, or on several devices with NaN and a warning.
 
     Args:
         axis: the axis of the readings. The first of the other axes counts rows.
@@ -156,7 +155,7 @@ def _check_enough(readings: _Readings, borrows: bool) -> jax.Array:
     """Refuses a row that cannot be corrected. Returns a guard's factor."""
     empty = ~readings.weights.any(axis=1).all()
     stranded = borrows and ~_can_borrow(readings).all()
-    return guard(jnp.where(empty, 2, stranded), _refuse, on_one_device)
+    return guard(jnp.where(empty, 2, stranded), _refuse)
 
 
 def _refuse(code: float) -> None:

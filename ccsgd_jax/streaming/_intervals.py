@@ -170,8 +170,10 @@ def _half_widths(variance: np.ndarray, squared_bias: np.ndarray, level: float) -
 
 def _random_scale(state: RandomScalingState, n: float) -> np.ndarray:
     """√(V_n/n)."""
-    # An autoregression's correlation time is twice its variance over its mean squared step.
-    slow = n * _flat(state.jitter) <= _MIN_CORRELATION_TIMES * 2 * _flat(state.spread)
+    # The correlation time is 2·spread / jitter. Chance moves both alike, so it cannot select runs
+    # whose intervals happen to be narrow.
+    spread, jitter = _flat(state.spread), _flat(state.jitter)
+    slow = n * jitter <= _MIN_CORRELATION_TIMES * 2 * spread
     if slow.any():
         raise ValueError(
             f"{slow.sum()} of {slow.size} parameters move too slowly for random scaling: the run "
@@ -179,7 +181,9 @@ def _random_scale(state: RandomScalingState, n: float) -> np.ndarray:
             "run again with a larger c or burn_in, or use streaming.plug_in."
         )
     drift = _flat(state.path_mean.value) - _flat(state.average.average.value)
-    return np.sqrt((_flat(state.path_variance.value) + drift**2) * (1 + 1 / n) * (2 + 1 / n) / 6)
+    square = (_flat(state.path_variance.value) + drift**2) * (1 + 1 / n) * (2 + 1 / n) / 6
+    # What V_n/n lacks of its limit, for an autoregression that spans so many correlation times.
+    return np.sqrt(square + 5 / 3 * spread * (2 * spread / (n * jitter)) ** 2)
 
 
 def _bias(state: RandomScalingState, settings: Settings, t: float) -> np.ndarray:

@@ -12,6 +12,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from ccsgd_jax._averaging import AverageState, newest_share, start_average
+from ccsgd_jax._correction import SAME_STEP
 from ccsgd_jax._numerics import (
     as_parameters,
     combine,
@@ -58,7 +59,7 @@ class RandomScalingState(NamedTuple):
     owed: optax.Params  # what rounding has left out of the last iterate
     path_mean: Running  # the mean and the variance of the averages so far, with weights s²
     path_variance: Running  # in place of a remainder, which it needs least, the iterates' bias
-    spread: optax.Params  # the means of (θ − θ̄)² and of the squared step, with those weights
+    spread: optax.Params  # the means of (θ − θ̄)² and of the pull back to θ̄, with those weights
     jitter: optax.Params
     average: AverageState
 
@@ -131,7 +132,7 @@ def plug_in(
         step, last, average, terms = _descend(gradient, params, state.last.remainder, state)
         centre = ravel_pytree(state.average.average.value)[0]
         # Gradients that were passed in belong to the iterate, not to the centre.
-        nonlinear = flat_gradient(centre, None)[0] - g - hessian @ (centre - flat)
+        nonlinear = flat_gradient(centre, SAME_STEP)[0] - g - hessian @ (centre - flat)
         share = newest_share(terms, state.settings.power)
         moments = move_towards(state.moments, (hessian, jnp.outer(g, g), nonlinear), share)
         return step, state._replace(
@@ -197,10 +198,10 @@ def random_scaling(
 
         def gradient_at(point: optax.Params) -> optax.Updates:
             return _weights(
-                correction.update(None, state.correction, combine(point, params), **batch)[0]
+                correction.update(SAME_STEP, state.correction, combine(point, params), **batch)[0]
             )
 
-        bias = _iterate_bias(state, _weights(params), _weights(gradient), gradient_at)
+        bias, pull = _curvature_terms(state, _weights(params), _weights(gradient), gradient_at)
         # Welford's update; the sums of squares themselves would cancel in float32.
         share = 6 / ((1 + 1 / n) * (2 * n + 1))  # n² / Σ s²
         mean = move_towards(state.path_mean, average.average.value, share)
@@ -213,12 +214,12 @@ def random_scaling(
             state.path_mean.value,
         )
 
-        def mean_square(mean: jax.Array, x: jax.Array) -> jax.Array:
-            return (mean + share * (x**2 - mean)).astype(mean.dtype)
+        def blend(mean: jax.Array, x: jax.Array) -> jax.Array:
+            return (mean + share * (x - mean)).astype(mean.dtype)
 
         offsets = optax.tree.sub(iterate.value, average.average.value)
-        spread = jax.tree.map(mean_square, state.spread, offsets)
-        jitter = jax.tree.map(mean_square, state.jitter, _weights(step))
+        spread = jax.tree.map(lambda mean, x: blend(mean, x**2), state.spread, offsets)
+        jitter = jax.tree.map(blend, state.jitter, pull)
         return step, RandomScalingState(
             corrected,
             state.settings,
@@ -233,27 +234,32 @@ def random_scaling(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _iterate_bias(
+def _curvature_terms(
     state: RandomScalingState,
     weights: optax.Params,
     gradient: optax.Updates,
     gradient_at: Callable[[optax.Params], optax.Updates],
-) -> optax.Params:
-    """The mean of θ − θ* at this step size: H·bias = −E(the gradient's nonlinear part).
+) -> tuple[optax.Params, optax.Params]:
+    """The mean of θ − θ* at this step size, and the pull 2η·d·Hd on each offset d from the average.
 
-    It is found by SGD with shorter steps. A secant at the average stands for the Hessian H.
+    The bias solves H·bias = −E(the gradient's nonlinear part), by SGD with shorter steps. The pull
+    has the mean of the squared step. A secant at the average stands for the Hessian H.
     """
     bias, centre = state.path_variance.remainder, state.average.average.value
     nearby = jax.tree.map(lambda x, b, c: c + (x - b - c) / _SECANT, weights, bias, centre)
-    size = inverse_time(*state.settings[:3])(state.average.total.value) / _SLOWER
+    size = inverse_time(*state.settings[:3])(state.average.total.value)
 
     def advance(bias: Any, actual: Any, at_centre: Any, beside: Any, spread: Any) -> jax.Array:
-        bias -= size * (actual - at_centre - _SECANT * (beside - at_centre))
+        bias -= size / _SLOWER * (actual - at_centre - _SECANT * (beside - at_centre))
         # Far from the minimum the linear recursion need not be stable.
         return jnp.clip(jnp.nan_to_num(bias), -(spread**0.5), spread**0.5).astype(spread.dtype)
 
-    gradients = gradient, gradient_at(centre), gradient_at(nearby)
-    return jax.tree.map(advance, bias, *gradients, state.spread)
+    def pull(centre: Any, nearby: Any, at_centre: Any, beside: Any) -> jax.Array:
+        return 2 * size * _SECANT**2 * (nearby - centre) * (beside - at_centre)
+
+    secant = gradient_at(centre), gradient_at(nearby)
+    bias = jax.tree.map(advance, bias, gradient, *secant, state.spread)
+    return bias, jax.tree.map(pull, centre, nearby, *secant)
 
 
 def _checked(settings: Settings) -> Settings:

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -191,3 +192,26 @@ def test_bad_input():
     }.items():
         with pytest.raises(ValueError, match=message):
             ccsgd.curve_fit(**{"f": line, "x": x, "y": x**2, "p0": [1, 1], "x_err": 0.1} | changes)
+
+
+def test_a_custom_backward_pass_gives_the_same_band(rng):
+    exp = jax.custom_vjp(lambda x: jnp.exp(x))
+    exp.defvjp(lambda x: (jnp.exp(x), jnp.exp(x)), lambda value, g: (value * g,))
+    x = np.linspace(0, 2, 30)
+    y = np.exp(0.5 * x) + rng.normal(0, 0.05, 30)
+    plain, custom = (
+        ccsgd.curve_fit(lambda x, a, k, *, f=f: a * f(k * x), x, y, [1, 1], x_err=0.05)
+        for f in (jnp.exp, exp)
+    )
+    assert_allclose(custom.predict(x, level=0.95), plain.predict(x, level=0.95), rtol=1e-5)
+
+
+@pytest.mark.parametrize("start", [[1, 10], [1, 15], [0.02, 20]])
+def test_a_start_many_orders_of_magnitude_away(rng, start):
+    z = np.linspace(5, 200, 60)
+    x, y = rng.normal(z, 0.2), rng.normal(0.02 * z**2, 2)
+    power = lambda x, a, k: a * x**k
+    far, near = (
+        ccsgd.curve_fit(power, x, y, p0, x_err=0.2, bounds=(0, np.inf)) for p0 in (start, [0.02, 2])
+    )
+    assert_allclose(far.params, near.params, rtol=1e-4)

@@ -21,6 +21,7 @@ _FAILURES = 20
 _REWHITENINGS = 3
 # Eigenvalues of a Hessian with a unit diagonal that are smaller than this are rounding error.
 _FLOOR = 1e-14
+_SCALE_RANGE = 1e6
 
 
 class Minimum(NamedTuple):
@@ -94,7 +95,9 @@ def _descend(
             break
         if failures > _FAILURES:
             break
-        scale = np.maximum(scale, _diagonal_scale(here.jacobian))
+        latest = _diagonal_scale(here.jacobian)
+        # Each parameter keeps its largest scale, within a range that float64 can resolve.
+        scale = np.clip(scale, latest, latest * _SCALE_RANGE * np.min(scale / latest).clip(1))
         metric = scale[:, None] * whitening
         if np.linalg.norm(metric @ white.score) > radius:
             step = newton_step(
@@ -115,6 +118,7 @@ def _descend(
 def _damped(score: np.ndarray, metric: np.ndarray, radius: float) -> np.ndarray:
     """The identity, with the least damping that keeps a step within `radius` in the `metric`."""
     _, sizes, axes = np.linalg.svd(metric)
+    sizes = np.maximum(sizes, sizes[0] * np.finfo(float).eps)
     pulls = (axes @ score) * sizes
     dampings = np.linalg.norm(axes @ score / sizes) / radius * 1.1 ** -np.arange(800.0)[:, None]
     fits = np.linalg.norm(pulls / (1 + dampings * sizes**2), axis=1) <= radius
