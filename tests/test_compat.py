@@ -9,14 +9,13 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import pytest
-
-import ccsgd_jax as ccsgd
 import numpy as np
 import optax
+import pytest
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+import ccsgd_jax as ccsgd
 from ccsgd_jax import _compat
 
 

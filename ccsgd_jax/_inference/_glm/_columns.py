@@ -166,7 +166,7 @@ def _typed(column: pd.Series, values: np.ndarray, kind: str) -> pd.Series:
                 return column.astype(nullable if missing.any() else plain)
         if kind != "b" and infer_dtype(column) == "integer":  # Floats would merge huge labels.
             return column
-    return column if column.dtype == float else pd.Series(values, column.index, copy=False)
+    return pd.Series(values, column.index, copy=False)
 
 
 def _finite(column: pd.Series, what: str) -> np.ndarray:

@@ -67,7 +67,7 @@ class FactorTable:
 
         def run(columns: dict[str, pd.Series]) -> tuple[Any, dict[str, Any]]:
             state = dict(self.state.get(factor.name, {}))
-            return _tidy(factor.run(columns, self.formula.context, state), keep), state
+            return _tidy(factor.run(columns, self.formula.context, state), keep, factor), state
 
         try:
             with np.errstate(all="ignore"):
@@ -95,19 +95,21 @@ def _empty_basis(x: Any, df: Any = 0, knots: Any = (), *_: Any, **options: Any) 
     return FactorValues(np.ones((0, width)), spans_intercept=bool(options.get("include_intercept")))
 
 
-def _tidy(values: Any, keep: np.ndarray) -> Any:
+def _tidy(values: Any, keep: np.ndarray, factor: Factor) -> Any:
     """The kept rows, as float64, a dict of such columns, or the categories that occur."""
     values = FactorValues(as_columns(values))
     raw, metadata = values.__wrapped__, values.__formulaic_metadata__
     if isinstance(raw, dict):
-        parts = {key: _tidy(part, keep).__wrapped__ for key, part in raw.items()}
+        parts = {key: _tidy(part, keep, factor).__wrapped__ for key, part in raw.items()}
         return FactorValues(parts, metadata=metadata, kind="numerical")
     column = raw if isinstance(raw, pd.Series) else pd.Series(raw, range(len(keep)), copy=False)
     column = column if len(column) == np.count_nonzero(keep) == len(keep) else column[keep]
     if metadata.kind.value == "unknown" and column.dtype.kind in "OU" and hasattr(raw, "isna"):
         metadata = metadata.replace(kind=types.Factor.Kind.CATEGORICAL, spans_intercept=True)
     if metadata.kind.value != "categorical":
-        return FactorValues(as_floats(column, "It"), metadata=metadata, kind="numerical")
+        # A plain column is a copy already. Code may return an array of the caller's.
+        numbers = as_floats(column, "It") if factor.code or column.dtype != float else column.values
+        return FactorValues(numbers, metadata=metadata, kind="numerical")
     levels = pd.Categorical(column)
     if not levels.value_counts().all():
         levels = levels.remove_unused_categories()
