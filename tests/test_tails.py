@@ -174,6 +174,7 @@ HEADS = [
     lambda x, a, b: jnp.einsum("nd,nd->n", x, a[:, :1].T * b[:5, :1])[:, None],
     lambda x, a, b: jnp.where(b[:5] > 0, x @ a, 0),
     lambda x, a, b: (x @ a)[1:3],
+    lambda x, a, b: lax.dynamic_update_slice(jnp.cumsum(x, 1), jnp.zeros((1, 1)), (1, 2)) @ a,
     lambda x, a, b: lax.conv(x[:, None], a[:3].T[:, None], (1,), "SAME").sum(2),
 ]
 

@@ -81,6 +81,8 @@ def treats_rows_alike(program: Program) -> bool:
             return not noisy or (not clean and (step.name in PRODUCTS or step.name in FUNCTIONS))
         assert step.origin is not None and step.outputs[0].dependence is not None
         rows = step.outputs[0].dependence.rows
+        if step.name.startswith(("scatter", "dynamic_update")):
+            return False
         if step.name in MOVES:  # These could pick out some of the rows.
             return not clean and (rows >= 0 or all(x.rows < 0 for x in noisy))
         if not any(x.affine for x in noisy):
