@@ -1,6 +1,6 @@
 """Where a noise law, a continuation and a rule meet. `_estimator` has the formula."""
 
-from ccsgd_jax._correction._batch import Batch, call_loss, read_arrays, read_batch
+from ccsgd_jax._correction._batch import Batch, call_loss, read_arrays, read_batch, row_labels
 from ccsgd_jax._correction._chunks import rows_at_once
 from ccsgd_jax._correction._corrected_loss import (
     Estimate,

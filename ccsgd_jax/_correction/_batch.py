@@ -41,11 +41,15 @@ class Batch(NamedTuple):
         return jax.tree.unflatten(structure, seen)
 
 
+def row_labels(inputs: chex.ArrayTree, args: Any) -> Labels:
+    """The labels of the rows, from the inputs or else from the arguments."""
+    require_tuple(args)
+    return labels_of(*(jax.tree.leaves(tree, is_list_of_numbers) for tree in (inputs, args)))
+
+
 def read_arrays(inputs: chex.ArrayTree, args: Any) -> tuple[Any, tuple[Any, ...], Labels]:
     """The inputs and arguments as arrays, with all that has labels in the inputs' order."""
-    require_tuple(args)
-    rows = labels_of(*(jax.tree.leaves(tree, is_list_of_numbers) for tree in (inputs, args)))
-    names = column_names(inputs).values()
+    rows, names = row_labels(inputs, args), column_names(inputs).values()
     return aligned(inputs, rows, names, "an input"), aligned(tuple(args), rows, names, "args"), rows
 
 

@@ -12,7 +12,7 @@ import chex
 import jax
 import numpy as np
 
-from ccsgd_jax._correction import Batch, read_batch
+from ccsgd_jax._correction import Batch, read_batch, row_labels
 from ccsgd_jax._data._devices import gather, on_host
 from ccsgd_jax._numerics import (
     Labels,
@@ -22,10 +22,7 @@ from ccsgd_jax._numerics import (
     in_float64,
     is_array,
     is_key,
-    is_list_of_numbers,
-    labels_of,
     partition,
-    require_tuple,
 )
 from ccsgd_jax.noise import Law, Replicates, varies_by_row
 
@@ -91,8 +88,7 @@ class Dataset:
                 call. Otherwise only data that 32 bits would spoil are in double precision.
             concrete: whether NumPy arrays without rows stay constants of the loss.
         """
-        require_tuple(args)
-        labels = labels_of(*(jax.tree.leaves(x, is_list_of_numbers) for x in (inputs, args)))
+        labels = row_labels(inputs, args)
         with jax.enable_x64(float64 or jax.config.read("jax_enable_x64")):
             laws, *data = read_batch(omega, inputs, args)
             data = jax.tree.map(on_host, [data[0], as_parameters(data[1]) if float64 else data[1]])
