@@ -94,7 +94,7 @@ def test_the_bias_of_long_steps_on_a_lopsided_loss_is_counted():
 @pytest.mark.parametrize(("c", "alpha"), [(10.0, 0.55), (25.0, 2 / 3)])
 def test_random_scaling_covers_despite_the_bias_of_long_steps(c, alpha):
     lopsided = lambda p, w, y: (
-        jnp.exp(p["bias"]) - p["bias"] * 2 * (y - w) + (p["slope"] - w) ** 2 / 2
+        jnp.exp(p["bias"]) - p["bias"] * 2 * (y - w) + (p["slope"] - w**2) ** 2 / 2
     )
     make = functools.partial(streaming.random_scaling, c=c, gamma=2000, alpha=alpha, burn_in=100)
     results = [streaming.intervals(state) for state in many_runs(make, 100, loss_fn=lopsided)]
@@ -102,6 +102,8 @@ def test_random_scaling_covers_despite_the_bias_of_long_steps(c, alpha):
     assert errors.mean() < -1.5 * errors.std()
     assert np.mean((lower < 0) & (upper > 0)) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 100)
     assert np.median(upper - lower) / 2 < 4 * np.sqrt(np.mean(errors**2))
+    slopes = np.array([r.estimate["slope"] for r in results], float)
+    assert slopes.mean() == pytest.approx(1.25, abs=4 * slopes.std() / 10)
 
 
 def test_random_scaling_refuses_steps_that_leave_a_large_bias():
@@ -181,14 +183,15 @@ def test_random_scaling_matches_its_definition():
 
 
 def test_random_scaling_covers_in_runs_that_only_just_mix():
-    separate = lambda p, w, y: (p["bias"] - y) ** 2 / 2 + (p["slope"] - w) ** 2 / 2
+    # The clean input's square has the mean 1.25, and the noisy one's 1.55.
+    separate = lambda p, w, y: (p["bias"] - y) ** 2 / 2 + (p["slope"] - w**2) ** 2 / 2
     make = functools.partial(streaming.random_scaling, c=0.75, gamma=10, alpha=0.55)
     covered = []
     for state in many_runs(make, 600, loss_fn=separate):
         with contextlib.suppress(ValueError):
             result = streaming.intervals(state)
             covered.append(result.lower["bias"] < 1 < result.upper["bias"])
-            covered.append(result.lower["slope"] < 0.5 < result.upper["slope"])
+            covered.append(result.lower["slope"] < 1.25 < result.upper["slope"])
     assert len(covered) > 600
     assert np.mean(covered) == pytest.approx(0.95, abs=3 * np.sqrt(0.95 * 0.05 / len(covered)))
 
