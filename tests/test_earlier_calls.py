@@ -10,7 +10,7 @@ import pytest
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import noise
-from ccsgd_jax._data import _programs
+from ccsgd_jax._data import _compiled
 
 Z, U = np.random.default_rng(0).normal(size=(2, 4000))
 W, Y = Z + U / 2, 2 * Z
@@ -83,8 +83,8 @@ def test_old_programs_are_freed():
     reference = weakref.ref(loss := Loss())
     ccsgd.clean_risk(loss, 1.0, W, omega=0.25)
     del loss
-    for number in range(_programs._KEPT_PROGRAMS):
-        _programs.Compiled(abs, number)
+    for number in range(_compiled._KEPT_PROGRAMS):
+        _compiled.Compiled(abs, number)
     gc.collect()
     assert reference() is None
 

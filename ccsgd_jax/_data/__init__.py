@@ -12,6 +12,6 @@ from ccsgd_jax._data._additivity import (
 from ccsgd_jax._data._bound_loss import BoundLoss, Constants, arranged, bind_loss
 from ccsgd_jax._data._chunked import chunk_size, chunks, real_rows
 from ccsgd_jax._data._clusters import cluster_codes, cluster_labels
+from ccsgd_jax._data._compiled import Compiled, fingerprint
 from ccsgd_jax._data._dataset import Arrays, Dataset, count_rows, in_precision
 from ccsgd_jax._data._devices import mesh_of_rows, on_host, on_mesh, place, replicate
-from ccsgd_jax._data._programs import Compiled, fingerprint

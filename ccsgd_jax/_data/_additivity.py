@@ -10,9 +10,9 @@ import numpy as np
 import optax
 
 from ccsgd_jax._data._bound_loss import BoundLoss, Constants
+from ccsgd_jax._data._compiled import Compiled
 from ccsgd_jax._data._dataset import Arrays
 from ccsgd_jax._data._devices import replicate
-from ccsgd_jax._data._programs import Compiled
 from ccsgd_jax._numerics import is_float
 
 

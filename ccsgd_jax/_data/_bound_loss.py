@@ -16,9 +16,9 @@ from ccsgd_jax._compat import all_jaxprs
 from ccsgd_jax._continuation import alters_gradient
 from ccsgd_jax._correction import NoisyLoss, call_loss
 from ccsgd_jax._data._broadcasts import ODD_ROWS, refuse_rows_by_rows
+from ccsgd_jax._data._compiled import Compiled, fingerprint
 from ccsgd_jax._data._dataset import Arrays, Dataset, Layout
 from ccsgd_jax._data._devices import on_host
-from ccsgd_jax._data._programs import Compiled, fingerprint
 from ccsgd_jax._numerics import (
     Labels,
     aligned,

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ccsgd_jax._numerics import Labels, axes_of
+from ccsgd_jax._numerics import Labels
 
 
 def cluster_labels(cluster: Any, rows: Labels) -> np.ndarray:
     """One label for each row, in the data's order. Text is trimmed, and what is blank is None."""
-    if axes := axes_of(cluster):
-        cluster = getattr(cluster, "iloc", cluster)[rows.row_order(axes[0], "cluster")]
+    cluster = rows.in_row_order(cluster, "cluster")
     labels = np.asarray(cluster, object if isinstance(cluster, list | tuple) else None)
     if labels.dtype.kind == "f" and hasattr(cluster, "to_list"):
         labels = np.array(cluster.to_list(), object)  # Whole numbers with gaps, unrounded.

@@ -90,6 +90,11 @@ class Labels(NamedTuple):
             raise ValueError(f"Align {what}: its index does not match the data's. {_BY_POSITION}")
         return own.get_indexer(self.rows)
 
+    def in_row_order(self, values: Any, what: str) -> Any:
+        """A value for each row, in its own container, in the data's order if it has labels."""
+        axes = axes_of(values)
+        return getattr(values, "iloc", values)[self.row_order(axes[0], what)] if axes else values
+
     def match(self, array: Any, axes: Axes, what: str) -> Any:
         """`array`, which has these `axes` and is to broadcast against the data, in their order."""
         if not axes or all(axis is None for axis in axes):

@@ -27,9 +27,8 @@ def row_covariances(law: Law, inputs: np.ndarray) -> np.ndarray:
     Replicates are pooled: one row's say little, and what they say is also in that row's score.
     """
     if law.reads_replicates:
-        with jax.enable_x64(True):
-            errors = np.reshape(law.sample_partner(jax.random.key(0), inputs), (len(inputs), -1))
-        return (errors.T @ errors / len(errors))[None]
+        means = np.broadcast_to(0.0, jax.eval_shape(law.observed, inputs).shape)
+        return row_covariances(law.of_means(inputs), means).mean(axis=0, keepdims=True)  # type: ignore[arg-type]
     k = math.prod(inputs.shape[1:])
     total = np.zeros((1, k, k))
     for standard, factor in sources(law, inputs.shape):

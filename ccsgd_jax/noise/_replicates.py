@@ -109,6 +109,18 @@ class Replicates(Law):
         pooled = estimate_from_replicates(inputs, self.axis, diagonal=self.independent)
         return Replicates(self.axis, pooled=pooled, independent=self.independent)
 
+    def of_means(self, inputs: jax.Array) -> Law:
+        values, one = np.moveaxis(np.asarray(inputs, float), self.axis, 1), self.pooled
+        if one is None and values.ndim == 3:
+            one = Gaussian(estimate_from_replicates(values, diagonal=self.independent))
+        elif one is None:
+            variances = estimate_from_replicates(
+                values.reshape(*values.shape[:2], -1), diagonal=True
+            )
+            one = Gaussian(std=np.sqrt(variances).reshape(values.shape[2:]))
+        shrinkage = np.linalg.norm(self._read(inputs).weights, axis=1)
+        return shrinkage.reshape(self._seen_shape(inputs)) * one
+
     def _pooled_over_axes(self, inputs: jax.Array) -> Law:
         values = np.moveaxis(np.asarray(inputs, float), self.axis, 1)
         pooled = Pooled.of(values.reshape(*values.shape[:2], -1), self.independent)

@@ -50,10 +50,9 @@ class NamedColumns:
         """A column given by its name, or as values for every row."""
         if isinstance(values, str):
             return self.column(values, role)
-        if axes := axes_of(values):
-            if self.labels.rows is None:
-                self.labels = self.labels._replace(rows=axes[0], borrowed=True)
-            values = getattr(values, "iloc", values)[self.labels.row_order(axes[0], role)]
+        if (axes := axes_of(values)) and self.labels.rows is None:
+            self.labels = self.labels._replace(rows=axes[0], borrowed=True)
+        values = self.labels.in_row_order(values, role)
         if np.shape(values) not in ((), (len(self),)):
             raise ValueError(
                 f"{role} must name a column or hold one value for each of the {len(self)} rows, "

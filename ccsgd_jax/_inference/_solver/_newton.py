@@ -24,7 +24,7 @@ class Box(NamedTuple):
         return ((theta <= self.lower) & (move < 0)) | ((theta >= self.upper) & (move > 0))
 
 
-class Step(NamedTuple):
+class NewtonStep(NamedTuple):
     """Where a step ends, its length in the basis, and the directions that bounds left free."""
 
     theta: np.ndarray
@@ -41,7 +41,7 @@ def free_directions(basis: np.ndarray, held: np.ndarray) -> np.ndarray:
 
 def newton_step(
     theta: np.ndarray, score: np.ndarray, jacobian: np.ndarray, basis: np.ndarray, box: Box
-) -> Step:
+) -> NewtonStep:
     """The Newton step. A parameter that meets or presses on its bound stays there."""
     held = box.touches(theta)
     if held.any():
@@ -56,7 +56,7 @@ def newton_step(
         first = room.argmin()
         if not room[first] < 1:
             end = np.clip(end + move, box.lower, box.upper)
-            return Step(end, float(np.linalg.norm(step + rest)), free)
+            return NewtonStep(end, float(np.linalg.norm(step + rest)), free)
         step, end = step + room[first] * rest, end + room[first] * move
         end[first], held[first] = wall[first], True
 

@@ -11,7 +11,7 @@ from ccsgd_jax._inference._solver._equations import Equations
 from ccsgd_jax._inference._solver._loss_equations import LossEquations
 from ccsgd_jax._inference._solver._nuisance import Nuisance, nudges, nuisance
 from ccsgd_jax._inference._solver._root import Root
-from ccsgd_jax.noise import Gaussian, Pooled, Replicates, row_covariances
+from ccsgd_jax.noise import Pooled, Replicates, row_covariances
 
 
 def with_known_covariance(data: Dataset) -> Dataset | None:
@@ -20,9 +20,7 @@ def with_known_covariance(data: Dataset) -> Dataset | None:
     leaves, structure = jax.tree.flatten(inputs)
     replicated = {i: law for i, law in enumerate(laws) if law and law.reads_replicates}
     for i, law in replicated.items():
-        (covariance,), leaves[i] = row_covariances(law, leaves[i]), law.observed(leaves[i])
-        std = np.sqrt(np.diag(covariance)).reshape(leaves[i].shape[1:])
-        laws[i] = Gaussian(covariance) if leaves[i].ndim == 2 else Gaussian(std=std)
+        laws[i], leaves[i] = law.of_means(leaves[i]), law.observed(leaves[i])
     omega, means = (jax.tree.unflatten(structure, part) for part in (laws, leaves))
     return Dataset.read(means, args, omega, float64=True) if replicated else None
 
