@@ -4,12 +4,14 @@ from ccsgd_jax import bounds, losses, noise, rules, schedules, streaming
 from ccsgd_jax._averaging import averaged_params, polyak_average, step_weighted_average
 from ccsgd_jax._continuation import GrowthControl, NotAnalyticError
 from ccsgd_jax._correction import HeavyTailWarning, corrected_loss
+from ccsgd_jax._deconvolution import Deconvolution, deconvolve
 from ccsgd_jax._evaluation import Report, Risk, check, clean_risk
 from ccsgd_jax._inference import FitError, FitResult, curve_fit, fit, glm
 from ccsgd_jax._train import TrainResult, train
 from ccsgd_jax._transform import complex_correction, diagnostics
 
 __all__ = [
+    "Deconvolution",
     "FitError",
     "FitResult",
     "GrowthControl",
@@ -25,6 +27,7 @@ __all__ = [
     "complex_correction",
     "corrected_loss",
     "curve_fit",
+    "deconvolve",
     "diagnostics",
     "fit",
     "glm",

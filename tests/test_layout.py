@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Each part may import those before it.
 ORDER = """_compat _numerics noise _continuation rules _correction _running _transform _averaging
-    schedules losses streaming _data _evaluation bounds _train _inference""".split()
+    schedules losses streaming _data _deconvolution _evaluation bounds _train _inference""".split()
 STRANGERS = [("noise", "_continuation"), ("_continuation", "noise")]
 MODULES = {
     path.relative_to(ROOT).with_suffix("").parts[1:]: path

@@ -32,7 +32,7 @@ from ccsgd_jax.noise._gaussian import NORMAL, Gaussian
 from ccsgd_jax.noise._law import Law
 from ccsgd_jax.noise._omega import as_laws, laws_by_leaf
 from ccsgd_jax.noise._partnerless import Gamma, Laplace, Moments, StudentT
-from ccsgd_jax.noise._replicates import Replicates
+from ccsgd_jax.noise._replicates import Replicates, reading_error
 from ccsgd_jax.noise._standard import Component, StandardLaw
 from ccsgd_jax.noise._table import Table
 

@@ -103,9 +103,9 @@ class Law(abc.ABC):
         """This law, with what it has to estimate taken from a whole data set, not each batch."""
         return self._map_laws(lambda law: law.for_data(inputs))
 
-    def of_means(self, inputs: jax.Array) -> "Law":
-        """The law of the error on `observed(inputs)`, with the readings' covariance pooled."""
-        return self._map_laws(lambda law: law.of_means(inputs))
+    def of_means(self, inputs: jax.Array, reading: "Law | None" = None) -> "Law":
+        """The law of the error on `observed(inputs)`, given that on one `reading` or pooling it."""
+        return self._map_laws(lambda law: law.of_means(inputs, reading))
 
     def _map_laws(self, change: Callable[["Law"], "Law"]) -> Self:
         """A copy in which `change` is applied to the laws that this one is made of."""

@@ -76,7 +76,14 @@ class _StandardStudent(_Partnerless):
         return np.array([0.0 if k % 2 else math.prod(ratios[: k // 2]) for k in range(order + 1)])
 
     def mgf(self, s: np.ndarray) -> np.ndarray:
-        return np.where(s == 0, 1, np.where(s.real == 0, np.nan, np.inf))
+        from scipy.special import gammaln, kve  # Slow to import, and rarely needed.
+
+        # It is finite only on the imaginary axis, where it is the characteristic function.
+        half, x = self.df / 2, abs(s) * math.sqrt(self.df)
+        with np.errstate(all="ignore"):
+            log = np.log(2 * kve(half, x)) - x + half * np.log(x / 2) - gammaln(half)
+        near_normal = np.exp(-(abs(s) ** 2) * self.df / max(self.df - 2, 1) / 2)
+        return np.where(s.real == 0, np.where(np.isfinite(log), np.exp(log), near_normal), np.inf)
 
     def sample(self, key: chex.PRNGKey, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.t(key, self.df, shape, dtype)
@@ -85,6 +92,7 @@ class _StandardStudent(_Partnerless):
 @dataclasses.dataclass(frozen=True)
 class _MomentsLaw(_Partnerless):
     known: tuple[float, ...]
+    has_mgf = False
     why_no_partner = "only a few of its moments are known, and they do not determine its MGF"
 
     def moments(self, order: int) -> np.ndarray:

@@ -109,17 +109,18 @@ class Replicates(Law):
         pooled = estimate_from_replicates(inputs, self.axis, diagonal=self.independent)
         return Replicates(self.axis, pooled=pooled, independent=self.independent)
 
-    def of_means(self, inputs: jax.Array) -> Law:
-        values, one = np.moveaxis(np.asarray(inputs, float), self.axis, 1), self.pooled
-        if one is None and values.ndim == 3:
-            one = Gaussian(estimate_from_replicates(values, diagonal=self.independent))
-        elif one is None:
-            variances = estimate_from_replicates(
-                values.reshape(*values.shape[:2], -1), diagonal=True
-            )
-            one = Gaussian(std=np.sqrt(variances).reshape(values.shape[2:]))
-        shrinkage = np.linalg.norm(self._read(inputs).weights, axis=1)
-        return shrinkage.reshape(self._seen_shape(inputs)) * one
+    def of_means(self, inputs: jax.Array, reading: Law | None = None) -> Law:
+        shrinkage = jnp.linalg.norm(self._read(inputs).weights, axis=1)
+        return shrinkage.reshape(self._seen_shape(inputs)) * (reading or self._of_reading(inputs))
+
+    def _of_reading(self, inputs: jax.Array) -> Law:
+        if self.pooled is not None:
+            return self.pooled
+        values = np.moveaxis(np.asarray(inputs, float), self.axis, 1)
+        if values.ndim == 3:
+            return Gaussian(estimate_from_replicates(values, diagonal=self.independent))
+        variances = estimate_from_replicates(values.reshape(*values.shape[:2], -1), diagonal=True)
+        return Gaussian(std=np.sqrt(variances).reshape(values.shape[2:]))
 
     def _pooled_over_axes(self, inputs: jax.Array) -> Law:
         values = np.moveaxis(np.asarray(inputs, float), self.axis, 1)
@@ -143,6 +144,12 @@ class Replicates(Law):
         values = values.reshape(len(values), -1) if values.ndim == 1 else values
         features = (-1, 1) if self.independent else (1, -1)
         return _summarise(values.swapaxes(0, 1).reshape(*values.shape[1::-1], *features))
+
+
+def reading_error(law: Law | None, inputs: jax.Array) -> Law | None:
+    """The pooled law of one reading's error, if `law` holds `Replicates`."""
+    parts = jax.tree.leaves(law, is_leaf=lambda node: isinstance(node, Replicates))
+    return next((part._of_reading(inputs) for part in parts if isinstance(part, Replicates)), None)
 
 
 @jax.jit

@@ -15,6 +15,9 @@ from jax.typing import DTypeLike
 class StandardLaw(abc.ABC):
     """A fixed, centred law of one real variable U. Hashable, and never traced."""
 
+    # Whether `mgf` can be evaluated.
+    has_mgf = True
+
     @abc.abstractmethod
     def moments(self, order: int) -> np.ndarray:
         """E U^k for k = 0, ..., order."""
