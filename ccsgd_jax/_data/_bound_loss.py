@@ -33,10 +33,14 @@ from ccsgd_jax._numerics import (
 
 
 class Constants(NamedTuple):
-    """The arrays that are neither trained nor split into batches."""
+    """The arrays that are neither trained nor split into batches.
+
+    With something `carried`, such as a key, the loss's first argument is `(params, carried)`.
+    """
 
     of_params: chex.ArrayTree
     of_data: Arrays
+    carried: chex.ArrayTree = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,7 @@ class BoundLoss:
     Attributes:
         settings: the leaves of the parameters that are not arrays.
         identity: the code of the user's functions, and the fingerprints of their traces.
+        has_aux: whether `loss_fn` returns a pair, of which the loss is the first.
         convolves: whether the loss holds a convolution.
         true_gradient: whether it is free of `stop_gradient` and of the user's derivative rules.
     """
@@ -57,6 +62,7 @@ class BoundLoss:
     settings: Any = dataclasses.field(compare=False)
     layout: Layout
     mesh: Mesh | None
+    has_aux: bool = False
     identity: tuple[Any, ...] = ()
     convolves: bool = False
     true_gradient: bool = True
@@ -64,27 +70,32 @@ class BoundLoss:
     def params(self, weights: optax.Params, constants: Constants) -> Any:
         return combine(weights, constants.of_params, self.settings)
 
-    def values(
-        self, weights: optax.Params, batch: Arrays, constants: Constants, shifts: Sequence[Any] = ()
-    ) -> jax.Array:
-        """What `loss_fn` returns at the observed inputs, with `shifts` added to the noisy ones."""
-        data = self.layout.merge(batch, constants.of_data)
+    def first_argument(self, weights: optax.Params, constants: Constants) -> Any:
         params = self.params(weights, constants)
-        return call_loss(self.loss_fn, params, data.observed(shifts), data.args)[0]
+        return params if constants.carried is None else (params, constants.carried)
+
+    def outputs(
+        self, weights: optax.Params, batch: Arrays, constants: Constants, shifts: Sequence[Any] = ()
+    ) -> tuple[jax.Array, Any]:
+        """The loss and its aux at the observed inputs, with `shifts` added to the noisy ones."""
+        data, first = (
+            self.layout.merge(batch, constants.of_data),
+            self.first_argument(weights, constants),
+        )
+        return call_loss(self.loss_fn, first, data.observed(shifts), data.args, self.has_aux)
+
+    def values(self, *arguments: Any) -> jax.Array:
+        """The loss of `outputs`, as `loss_fn` returns it."""
+        return self.outputs(*arguments)[0]
 
     def plain(self, *arguments: Any) -> jax.Array:
         """The mean of `values`."""
         values = self.values(*arguments)
         return jnp.mean(values, dtype=jnp.result_type(values, jnp.float32))
 
-    def noisy(
-        self, weights: optax.Params, batch: Arrays, constants: Constants, share: Any = None
-    ) -> NoisyLoss:
-        """The traced loss, with all of the error's variance or a `share` of it."""
+    def noisy(self, weights: optax.Params, batch: Arrays, constants: Constants) -> NoisyLoss:
         data = self.layout.merge(batch, constants.of_data)
-        if share is not None:
-            data = data._replace(laws=[law and law * jnp.sqrt(share) for law in data.laws])
-        return NoisyLoss(self.loss_fn, self.params(weights, constants), data)
+        return NoisyLoss(self.loss_fn, self.first_argument(weights, constants), data, self.has_aux)
 
     def partners(self, batch: Arrays, constants: Constants, key: chex.PRNGKey) -> Arrays:
         """A draw of V for each noisy input."""
@@ -103,10 +114,12 @@ def bind_loss(
     rows: int,
     mesh: Mesh | None = None,
     inner: Any = None,
+    carried: chex.ArrayTree = None,
 ) -> tuple[BoundLoss, optax.Params, Constants]:
     """The loss on batches of `rows` rows, the trainable part of `params`, and the constants.
 
-    `inner` is the user's function, where `loss_fn` wraps one.
+    `inner` is the user's function, where `loss_fn` wraps one. With something `carried`, `loss_fn`
+    returns a pair.
     """
     params = as_parameters(arranged(params, data))
     # A copy, since a result may hold the parameters as they were given.
@@ -115,14 +128,14 @@ def bind_loss(
     weights = jax.tree.map(in_float64, weights) if data.float64 else weights
     whole_numbers, settings = partition(rest, is_array)
     loss, constants = (
-        BoundLoss(loss_fn, settings, data.layout, mesh),
-        Constants(whole_numbers, data.shared),
+        BoundLoss(loss_fn, settings, data.layout, mesh, has_aux=carried is not None),
+        Constants(whole_numbers, data.shared, carried),
     )
     arguments = weights, data.blank(rows), constants
     if any(data.fragile):
         loss = _in_mixed_precision_if_needed(loss, arguments, data.fragile)
     try:
-        traces = [jax.make_jaxpr(loss.values)(*arguments)]
+        traces = [jax.make_jaxpr(loss.outputs)(*arguments)]
     except (TypeError, ValueError) as error:
         whole = jax.tree.leaves(data.layout.shared.unflatten(data.shared).args)
         if shapes := [x.shape for x in whole if x.ndim]:

@@ -11,7 +11,15 @@ import numpy as np
 from ccsgd_jax._correction import Batch, read_arrays, read_batch
 from ccsgd_jax._data import Dataset, in_precision
 from ccsgd_jax._deconvolution._true_inputs import TrueInputs
-from ccsgd_jax._numerics import as_key, column_names, guard, in_columns, in_float64, is_array
+from ccsgd_jax._numerics import (
+    as_key,
+    column_names,
+    generator,
+    guard,
+    in_columns,
+    in_float64,
+    is_array,
+)
 from ccsgd_jax.noise import Gaussian
 
 
@@ -161,12 +169,11 @@ def deconvolve(
         [-2.  2.]
     """
     data = Dataset.read(inputs, args, omega)
-    random = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
     batch = data.whole
     by_row = bool(jax.tree.leaves(data.layout.by_row.unflatten(data.by_row).laws))
     names = column_names((inputs, *args)).items()
     with in_precision(data.float64):
-        law = TrueInputs.fit(data, np.arange(data.size), random)
+        law = TrueInputs.fit(data, np.arange(data.size), generator(key))
         count, columns = len(jax.tree.leaves(batch.args)), tuple((p, tuple(c)) for p, c in names)
         form = _Form(_shapes(batch), count, columns, data.float64, by_row)
         marks = np.asarray(_marks(batch)) if by_row else None

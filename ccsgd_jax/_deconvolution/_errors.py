@@ -62,7 +62,7 @@ def gaussian_draw(key: chex.PRNGKey, variances: jax.Array, factor: jax.Array) ->
 
 
 def error_on(laws: Sequence[Law | None], leaves: Sequence[jax.Array], scale: jax.Array) -> Error:
-    """The error on the leaves' entries, side by side and followed by clean columns, over `scale`."""
+    """The error on the leaves' entries and on clean columns after them, in units of `scale`."""
     width, start = len(scale), 0
     variances, sources, shapes = jnp.zeros((1, width)), [jnp.zeros((1, width, 0))], {}
     for law, leaf in zip(laws, leaves, strict=True):

@@ -57,14 +57,15 @@ class Normal(NamedTuple):
         taken against Gaussian errors on the others: one step of expectation propagation.
         """
         precision, residual = self.precision(error), row - self.mean
-        score, shift = precision.times(residual), jnp.zeros_like(row)
+        # Taken apart, this is one matrix product for all rows and all components.
+        score, shift = precision.times(row) - precision.times(self.mean), jnp.zeros_like(row)
         log_density = -(residual @ score + precision.log_determinant) / 2
         for shape in error.shapes:
             inverse_sd = jnp.sqrt(precision.by_entry)
             ratio, slope = shape.log_ratio(precision.by_entry, score / inverse_sd)
             log_density, shift = log_density + ratio.sum(), shift - slope / inverse_sd
         if error.shapes:
-            score = precision.times(residual + shift)
+            score += precision.times(shift)
         return log_density, error.times(score) - shift, shift
 
     def scatter(self, precision: Precision, error: Error, key: chex.PRNGKey) -> jax.Array:

@@ -14,7 +14,7 @@ from ccsgd_jax._deconvolution._gaussians import Normal, Precision
 # A draw under a law that is not Gaussian is resampled from this many Gaussian ones.
 _PROPOSALS = 32
 # Many draws for each row share about this many scatters of each component.
-_SHARED_SCATTERS = 256
+_SHARED_SCATTERS = 64
 # How many intermediate numbers a chunk of rows may make.
 _WORKSPACE = 2**21
 
@@ -70,14 +70,14 @@ class Mixture(NamedTuple):
 
         They are stratified over the components, and Gaussian within each.
         """
-        shared = max(_SHARED_SCATTERS, count) if error.is_shared else count
+        shares, shared = error.is_shared, max(_SHARED_SCATTERS, count)
         scatter_keys = jax.random.split(jax.random.fold_in(key, 0), shared)
 
         def draw(error: Error, row: jax.Array, label: jax.Array, key: chex.PRNGKey) -> jax.Array:
             chances, means, _ = self._posterior(error, row, label)
             chosen = _choose(jax.random.fold_in(key, 0), chances, count)
             parts = self._flat, self._precisions(error)
-            if shared == count:
+            if not shares:
                 one = jax.vmap(Normal.scatter, (0, 0, None, 0))
                 return means[chosen] + one(
                     *_taken(parts, chosen), error, jax.random.split(key, count)

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from ccsgd_jax._correction import Batch
-from ccsgd_jax._data import Dataset
+from ccsgd_jax._data import Dataset, count_rows
 from ccsgd_jax._deconvolution._encoding import Encoding
-from ccsgd_jax._deconvolution._errors import Error
+from ccsgd_jax._deconvolution._errors import Error, gaussian_draw
 from ccsgd_jax._deconvolution._fitting import fit_mixture
 from ccsgd_jax._deconvolution._mixture import Mixture
 from ccsgd_jax._deconvolution._sample import sorted_sample
@@ -37,6 +37,15 @@ class TrueInputs(NamedTuple):
     def spread_shifts(self, key: chex.PRNGKey, batch: Batch, count: int) -> list[jax.Array]:
         """`Mixture.spread_errors`. The draws are on each array's second axis."""
         return self._shifts(batch, lambda mixture, *rows: mixture.spread_errors(key, *rows, count))
+
+    def noise(self, key: chex.PRNGKey, batch: Batch) -> list[jax.Array]:
+        """Fresh Gaussian errors, with the covariance of the batch's own."""
+
+        def draw(error: Error, key: chex.PRNGKey) -> jax.Array:
+            return gaussian_draw(key, error.variances, error.sources)
+
+        keys = jax.random.split(key, count_rows(batch.inputs))
+        return self._shifts(batch, lambda _, error, *rows: error.over_rows(draw, keys))
 
     @jax.default_matmul_precision("highest")
     @jax.numpy_rank_promotion("allow")

@@ -20,7 +20,7 @@ from ccsgd_jax._numerics._arrays import (
     is_opaque,
 )
 from ccsgd_jax._numerics._guards import guard
-from ccsgd_jax._numerics._keys import as_key, from_words
+from ccsgd_jax._numerics._keys import as_key, from_words, generator
 from ccsgd_jax._numerics._labels import (
     Axes,
     Labels,

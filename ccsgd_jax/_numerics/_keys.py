@@ -94,3 +94,8 @@ def as_key(key: Any) -> jax.Array:
     for word in words[2:]:
         result = jax.random.fold_in(result, word)
     return result
+
+
+def generator(key: Any, *numbers: int) -> np.random.Generator:
+    """A NumPy generator for choices made on the host. Each sequence of `numbers` has its own."""
+    return np.random.default_rng([*np.asarray(jax.random.key_data(as_key(key))), *numbers])

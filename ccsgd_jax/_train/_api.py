@@ -1,16 +1,16 @@
 """`train`: its arguments, their checks and its result."""
 
-import contextlib
+import dataclasses
 import numbers
-import warnings
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import chex
 import jax
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from ccsgd_jax._correction import check_options
@@ -19,6 +19,7 @@ from ccsgd_jax._data import (
     Compiled,
     Constants,
     Dataset,
+    arranged,
     bind_loss,
     in_precision,
     mesh_of_rows,
@@ -26,16 +27,30 @@ from ccsgd_jax._data import (
     on_mesh,
     place,
 )
-from ccsgd_jax._numerics import as_key, column_names, in_columns, require_count, require_probability
+from ccsgd_jax._numerics import (
+    as_parameters,
+    column_names,
+    generator,
+    in_columns,
+    is_array,
+    is_float,
+    partition,
+    require_count,
+    require_probability,
+)
 from ccsgd_jax._train._feeds import Feed, Finite, Stream
-from ccsgd_jax._train._result import TrainResult
+from ccsgd_jax._train._judge import Judge
+from ccsgd_jax._train._model import Carried, Model
+from ccsgd_jax._train._report import Reporter
+from ccsgd_jax._train._result import Check, TrainResult
 from ccsgd_jax._train._runs import Trainer
-from ccsgd_jax._train._search import Search
-from ccsgd_jax._train._selection import ENOUGH_TERMS
-from ccsgd_jax._train._steps import Stepper
+from ccsgd_jax._train._search import search
+from ccsgd_jax._train._selection import ENOUGH_ROWS
+from ccsgd_jax._train._steps import Iterate, Stepper
+from ccsgd_jax._train._store import Store
 from ccsgd_jax.rules import Rule
 
-_BATCH_SIZE = 64
+_BATCH_SIZE, _HELD_OUT_SHARE = 64, 0.1
 
 
 def train(
@@ -49,45 +64,55 @@ def train(
     epochs: int,
     batch_size: int | None = None,
     key: int | chex.PRNGKey = 0,
-    validation: Any = 0.1,
+    validation: Any = None,
     replace: bool = False,
     rule: Rule | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
+    state: chex.ArrayTree = None,
+    has_aux: bool = False,
+    callback: Callable[[Check], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> TrainResult:
     """Trains on noisy inputs, and returns the model with the least risk on clean ones.
 
-    It first trains without correction. From that fit it trains with the exact correction if the
-    loss has one, and with `GrowthControl` at up to three caps if it has none or runs away. Each
-    run averages its iterates, and is scored a dozen times by its estimated clean risk on held-out
-    rows. Comparisons are paired and count the standard error. With `omega=0` only the first run
-    is made: ordinary training of any loss, with early stopping.
+    It first trains without correction. From there it tries the complex correction, if the loss is
+    smooth, and training on draws of the true inputs from `deconvolve`, which suits any loss. Each
+    run averages its iterates, and is scored a dozen times on held-out rows. With `omega=0` only the
+    first run is made: ordinary training, with early stopping.
 
     Args:
         loss_fn: `loss_fn(params, inputs, *args)`, in ordinary real JAX. It returns a scalar for
-            the batch, or one value for each row.
+            the batch, or one value for each row. If it has a further argument named `key`, that is
+            a new JAX key at each step; one named `training` is false when a model is scored.
         params: any pytree, such as Flax variables or an Equinox module. Its floating-point arrays
             are trained.
         inputs: the noisy inputs, with rows on the first axis of each array. For data larger than
-            memory: a function that returns an iterator of batches `(inputs, *args)`, or one such
+            memory: a loader of batches `(inputs, *args)`, a function that returns one, or an
             iterator, whose single pass trains the candidates side by side.
         args: further arguments. Arrays with one entry for each row are batched with the rows.
         omega: the error on `inputs`, in any form that `corrected_loss` takes. Scales that differ
             by row are batched with their rows.
         optimizer: a plain Optax optimiser, such as `optax.adam(3e-3)`. Each run starts it anew.
+            It is given each batch's loss as `value`.
         epochs: the most passes over the data in each run.
         batch_size: the rows in one step. By default 64, or the size of an iterator's first batch.
         key: a seed or a JAX key, for the held-out rows, the batches and V.
         validation: the share of rows to hold out (at most 10,000 rows), or noisy held-out rows of
-            your own, as `(inputs, *args)`.
+            your own, as `(inputs, *args)`. By default a tenth is held out, or nothing if that is
+            under 30 rows and the model has at most one parameter for every two rows.
         replace: whether batches are drawn uniformly with replacement, instead of by shuffling.
         rule: how the mean over V is taken in training. By default an unbiased rule is chosen.
         mesh: a `jax.sharding.Mesh`, over whose devices each batch is split. Every process makes
             the same call, with the same data or with global arrays.
         progress: whether to show progress bars, and print what was chosen.
-
-    Raises:
-        NotAnalyticError: if the loss has a kink, such as ReLU, on the noisy path.
+        state: the model's other arrays, such as BatchNorm's statistics. The loss then takes an
+            argument `state`, and returns `(loss, new state)`.
+        has_aux: whether the loss returns `(loss, metrics)`, or with a state,
+            `(loss, (new state, metrics))`.
+        callback: called at each check with its `candidate`, `step`, `risk`, `standard_error`,
+            `params`, `state` and `metrics`.
+        checkpoint: a file that is written at each check. If it exists, training resumes from it.
 
     Examples:
         >>> import numpy as np, optax
@@ -103,110 +128,118 @@ def train(
     check_options(rule, None)
     require_count(epochs=epochs, batch_size=1 if batch_size is None else batch_size)
     epochs, batch_size = int(epochs), batch_size and int(batch_size)
-    random = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
-    rows_mesh = mesh_of_rows(mesh)
-    devices = rows_mesh.size if rows_mesh else 1
     if isinstance(validation, numbers.Real):
         require_probability(validation=float(validation))
-    elif not isinstance(validation, tuple | list):
+    elif not isinstance(validation, tuple | list | None):
         raise TypeError("validation must be a share of the rows, or a tuple (inputs, *args).")
+    rows_mesh = mesh_of_rows(mesh)
+
+    def prepare(inputs: Any) -> tuple[Judge, Stepper]:
+        feed = _feed(
+            inputs, args, omega, params, validation, epochs, batch_size, replace, key, rows_mesh
+        )
+        model = Model.of(loss_fn, params, state, has_aux, len(feed.sample.whole.args))
+        with in_precision(feed.held_out.float64), on_mesh(rows_mesh):
+            loss, scoring, start, constants = _bind(model, params, state, feed, rows_mesh)
+            stepper = Stepper.of(loss, optimizer, rule, start.weights)
+            _check_missing(loss, start.weights, constants, feed)
+            return Judge(scoring, start, constants, feed, key), stepper
+
+    try:
+        judge, stepper = prepare(inputs)
+    except (TypeError, ValueError):
+        # A list of batches is also a valid pytree of inputs, so it shows only by failing.
+        first = inputs[0] if isinstance(inputs, list) and inputs else None
+        if not (isinstance(first, tuple | list) and any(map(np.ndim, jax.tree.leaves(first)))):
+            raise
+        judge, stepper = prepare(lambda: inputs)
+    progress = progress and jax.process_index() == 0
+    with in_precision(judge.feed.held_out.float64):
+        with on_mesh(rows_mesh):
+            store = Store(checkpoint, checkpoint and _job(judge, stepper, epochs))
+            reporter = Reporter(judge, store.history, mesh, has_aux, callback)
+            outcome = search(Trainer(stepper, judge, store, reporter.check, epochs, progress))
+        result = reporter.result(outcome)
+    if progress:
+        tqdm.write(str(result))
+    return result
+
+
+def _feed(
+    inputs: Any,
+    args: tuple[Any, ...],
+    omega: Any,
+    params: optax.Params,
+    validation: Any,
+    epochs: int,
+    batch_size: int | None,
+    replace: bool,
+    key: Any,
+    mesh: Mesh | None,
+) -> Feed:
+    devices, random = mesh.size if mesh else 1, generator(key)
+    is_leaf = jax.tree.structure(inputs).num_nodes == 1 and not hasattr(inputs, "__array__")
+    is_loader = (
+        is_leaf
+        and isinstance(inputs, Iterable)
+        and not isinstance(inputs, str | range | list | tuple)
+    )
     feed: Feed
-    if callable(inputs) or isinstance(inputs, Iterator):
+    if is_loader or callable(inputs):
         if replace:
             raise ValueError("Sampling with replacement needs whole arrays, not an iterator.")
-        feed = Stream(inputs, args, omega, validation, epochs, batch_size, random)
+        source = (lambda: inputs) if is_loader and not isinstance(inputs, Iterator) else inputs
+        feed = Stream(
+            source, args, omega, validation or _HELD_OUT_SHARE, epochs, batch_size, random
+        )
     else:
-        size = batch_size or -(-_BATCH_SIZE // devices) * devices
-        with _explaining_batches(inputs):
-            data = Dataset.read(inputs, args, omega)
+        data = Dataset.read(inputs, args, omega)
         if isinstance(validation, tuple | list):
             validation = in_columns(tuple(validation), column_names((inputs, *args)), "validation")
+        elif validation is None:
+            size = optax.tree.size(partition(as_parameters(arranged(params, data)), is_float)[0])
+            few = _HELD_OUT_SHARE * data.size < ENOUGH_ROWS and 2 * size <= data.size > 2
+            validation = None if few else _HELD_OUT_SHARE
+        size = batch_size or -(-_BATCH_SIZE // devices) * devices
         feed = Finite(data, validation, epochs, size, replace, random, devices)
     if feed.batch_size % devices:
         raise ValueError(
             f"Batches of {feed.batch_size} rows cannot be split over {devices} devices. Make "
             "batch_size a multiple of the mesh's size."
         )
-    progress = progress and jax.process_index() == 0
-    with in_precision(feed.held_out.float64):
-        with on_mesh(rows_mesh):
-            with _explaining_batches(inputs):
-                loss, *arrays = bind_loss(loss_fn, params, feed.sample, feed.batch_size, rows_mesh)
-            start, constants = place(arrays, rows_mesh)
-            stepper = Stepper.of(loss, optimizer, rule, start)
-            _check_missing(loss, start, constants, feed)
-            trainer = Trainer(stepper, start, constants, feed, random, progress)
-            search = Search(trainer, start, epochs)
-        result = _report(search, trainer, mesh)
-    if progress:
-        tqdm.write(str(result))
-    return result
+    return feed
 
 
-@contextlib.contextmanager
-def _explaining_batches(inputs: chex.ArrayTree) -> Iterator[None]:
-    """A list of batches is also a valid pytree of inputs, so it shows only by failing."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        first = inputs[0] if isinstance(inputs, list) and inputs else None
-        if not (isinstance(first, tuple | list) and any(map(np.ndim, jax.tree.leaves(first)))):
-            raise
-        raise TypeError(
-            "inputs looks like a list of batches. Pass `lambda: iter(batches)`, or whole arrays "
-            "as inputs and args."
-        ) from error
+def _bind(
+    model: Model, params: optax.Params, state: Any, feed: Feed, mesh: Mesh | None
+) -> tuple[BoundLoss, BoundLoss, Iterate, Constants]:
+    """The loss for steps and the loss for checks, the first model, and the constants."""
+    carried = Carried(
+        jax.tree.map(lambda x: on_host(x) if is_array(x) else np.asarray(x), state),
+        np.zeros(2, np.uint32),
+    )
+
+    def bound(model: Model) -> Any:
+        return bind_loss(model, params, feed.sample, feed.batch_size, mesh, model.loss_fn, carried)
+
+    loss, *arrays = bound(model)
+    weights, constants = place(arrays, mesh)
+    scoring = (
+        bound(dataclasses.replace(model, training=False))[0] if "training" in model.wanted else loss
+    )
+    return loss, scoring, Iterate(weights, constants.carried.state), constants
 
 
-def _report(search: Search, trainer: Trainer, mesh: Mesh | None) -> TrainResult:
-    chosen, naive, exact = search.chosen, search.naive, trainer.estimator.exact
-    if np.isnan(chosen.risk.value):
-        raise ValueError(
-            "The loss is not finite on the held-out rows, before or after training. Check the "
-            "data and the initial parameters, and that the loss is defined at noisy inputs."
-        )
-    if chosen.step == 0:
-        warnings.warn(
-            "No run improved on the initial parameters, so they are returned. The learning rate "
-            "may be too high.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    elif trainer.skipped:
-        warnings.warn(
-            f"{trainer.skipped} steps of the naive fit were skipped, because their gradients were "
-            "not finite. Check the data for NaN, or lower the learning rate.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    negative = chosen.impossible and chosen.risk.value < -4 * chosen.risk.standard_error
-    if exact and negative and len(chosen.terms) >= ENOUGH_TERMS:
-        warnings.warn(
-            f"The loss is never negative, but its clean risk is estimated at {chosen.risk}. omega "
-            "is probably larger than the true error, and the correction then overshoots.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-    wide = trainer.feed.held_out.float64
-
-    def as_params(weights: optax.Params) -> Any:
-        whole = mesh and NamedSharding(mesh, PartitionSpec())
-        arrays = jax.device_put((weights, trainer.constants._replace(of_data=[])), whole)
-        # Outside this call JAX would round its own float64 arrays.
-        return trainer.loss.params(*jax.tree.map(on_host, arrays) if wide else arrays)
-
-    growth, share = chosen.candidate
-    return TrainResult(
-        params=as_params(chosen.weights),
-        chosen=chosen.candidate.name if chosen.step else "initial",
-        growth=None if growth is None or growth.is_open else growth,
-        share=0.0 if growth is None else share,
-        step=chosen.step,
-        risk=chosen.risk._replace(exact=exact),
-        naive_params=as_params(naive.weights),
-        naive_risk=naive.risk._replace(exact=exact),
-        history=trainer.history,
+def _job(judge: Judge, stepper: Stepper, epochs: int) -> Any:
+    """What a checkpoint must share with the call that resumes from it."""
+    feed, shapes = judge.feed, jax.eval_shape(stepper.start, judge.start)
+    sizes = [epochs, feed.batch_size, feed.steps or 0, *(x.size for x in jax.tree.leaves(shapes))]
+    return (
+        sizes,
+        judge.scorer.key,
+        judge.start,
+        judge.constants.of_data,
+        feed.held_out.take(np.arange(feed.held_out.size)),
     )
 
 

@@ -15,7 +15,7 @@ from ccsgd_jax._data import Arrays, Dataset, count_rows
 from ccsgd_jax._numerics import column_names, in_columns, is_float
 
 # A block holds at most this many numbers, and this many steps.
-_BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 128
+_BLOCK_NUMBERS, _BLOCK_STEPS = 2**20, 64
 # More held-out rows than this would cost more in time and data than they add to the choice.
 _MOST_HELD_OUT = 10_000
 # How much of a stream is read to pick its held-out rows from.
@@ -23,7 +23,7 @@ _READ_AHEAD_NUMBERS, _READ_AHEAD_ROWS = 2**24, 1000
 _CHECKS, _GROWTH_BETWEEN_CHECKS = 10, 1.5
 
 
-class Block(NamedTuple):
+class Steps(NamedTuple):
     """Arrays of shape (length, batch size, ...), whose first `steps` batches are to be used."""
 
     batches: Arrays
@@ -36,13 +36,15 @@ class Feed(abc.ABC):
 
     Attributes:
         sample: some rows, which show the layout of all.
-        held_out: the rows on which candidates are compared.
+        rows: the numbers of those that are trained on.
+        held_out: the rows on which candidates are compared. It is `sample` if none can be spared.
         batch_size: the rows in one step.
         steps: the steps in one run; None if that is unknown.
         repeatable: whether the run can be made more than once.
     """
 
     sample: Dataset
+    rows: np.ndarray
     held_out: Dataset
     batch_size: int
     steps: int | None = None
@@ -58,12 +60,12 @@ class Feed(abc.ABC):
         return int(np.clip(_BLOCK_NUMBERS // numbers, 1, _BLOCK_STEPS))
 
     @abc.abstractmethod
-    def blocks(self, random: np.random.Generator, length: int) -> Iterator[Block]:
+    def blocks(self, random: np.random.Generator, length: int) -> Iterator[Steps]:
         """One run's batches."""
 
-    def _block(self, data: Dataset, rows: np.ndarray, length: int, check: bool) -> Block:
+    def _block(self, data: Dataset, rows: np.ndarray, length: int, check: bool) -> Steps:
         padded = np.resize(rows, (length, self.batch_size))
-        return Block(data.take(padded), math.ceil(len(rows) / self.batch_size), check)
+        return Steps(data.take(padded), math.ceil(len(rows) / self.batch_size), check)
 
 
 def _checks(steps: int | None) -> Iterator[int]:
@@ -95,12 +97,14 @@ class Finite(Feed):
                 _own_held_out(data, validation),
                 np.arange(data.size),
             )
+        elif validation is None:
+            self.held_out, self.rows = data, np.arange(data.size)
         else:
             self.held_out, self.rows = _split(data, validation, random)
         self.batch_size = min(batch_size, math.ceil(len(self.rows) / devices) * devices)
         self.steps = math.ceil(epochs * len(self.rows) / self.batch_size)
 
-    def blocks(self, random: np.random.Generator, length: int) -> Iterator[Block]:
+    def blocks(self, random: np.random.Generator, length: int) -> Iterator[Steps]:
         queue, done = self.rows[:0], 0
         for check in _checks(self.steps):
             while done < check:
@@ -140,7 +144,7 @@ class Stream(Feed):
         if epochs > 1 and not self.repeatable:
             raise ValueError(
                 f"An iterator can be read once, not for {epochs} epochs. Pass a function that "
-                "returns a new one, such as `lambda: iter(loader)`."
+                "returns a new one, or the loader itself."
             )
         self.structure: Any = None
         self.columns: dict[Any, list[Any]] = {}
@@ -164,12 +168,12 @@ class Stream(Feed):
                 "arguments in the batches; for noise that differs by row, pass whole arrays "
                 "(a numpy.memmap will do)."
             )
-        self.marks = np.zeros(0, np.uint64)
+        self.marks, self.rows = np.zeros(0, np.uint64), np.arange(self.sample.size)
         if isinstance(validation, tuple | list):
             validation = in_columns(tuple(validation), self.columns, "validation")
             self.held_out = _own_held_out(self.sample, validation)
             return
-        self.held_out, _ = _split(self.sample, validation, random)
+        self.held_out, self.rows = _split(self.sample, validation, random)
         # Rows that recur, as in discrete data, must stay available for training.
         marks, counts = np.unique(_marks(rows), return_counts=True)
         self.marks = np.intersect1d(_marks(self.held_out.by_row), marks[counts == 1])
@@ -204,7 +208,7 @@ class Stream(Feed):
                 kept = ~np.isin(_marks(rows), self.marks) if self.marks.size else slice(None)
                 yield [leaf[kept] for leaf in rows]
 
-    def blocks(self, random: np.random.Generator, length: int) -> Iterator[Block]:
+    def blocks(self, random: np.random.Generator, length: int) -> Iterator[Steps]:
         source, queue, done = self._rows(), [leaf[:0] for leaf in self.sample.by_row], 0
         for check in _checks(None):
             while done < check:

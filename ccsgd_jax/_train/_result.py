@@ -12,12 +12,27 @@ from ccsgd_jax._numerics import pyplot
 
 
 class Record(NamedTuple):
-    """One check of a candidate's estimated clean risk on the held-out rows."""
+    """One check of a candidate on the held-out rows. `risk` is the score that the result names."""
 
     candidate: str
     step: int
     risk: float
     standard_error: float
+
+
+class Check(NamedTuple):
+    """What a callback is given: a `Record`'s fields, and the model that was scored.
+
+    `state` is None without `state=`, and `metrics` without `has_aux=True`.
+    """
+
+    candidate: str
+    step: int
+    risk: float
+    standard_error: float
+    params: optax.Params
+    state: Any
+    metrics: Any
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -26,8 +41,9 @@ class TrainResult:
 
     Attributes:
         params: the chosen parameters, in the structure that was given.
-        chosen: the candidate's name: "naive", "exact", or the settings of its control. It is
-            "initial" if no run improved on the given parameters.
+        chosen: the candidate's name: "naive", "exact", "imputation", "marginal likelihood", or the
+            settings of a growth control. It is "initial" if no run improved on the start.
+        assumes: what that candidate assumes, in words.
         growth: its growth control, if it had one.
         share: the share of the error's variance that it corrected.
         step: the step of its run at which it was taken.
@@ -37,10 +53,15 @@ class TrainResult:
         naive_risk: that fit's estimated clean risk.
         history: every check, as `(candidate, step, risk, standard_error)`.
             `pandas.DataFrame(history)` makes a table of it.
+        score: what the checks measured: "clean risk", or for a classifier, "marginal log-loss".
+        state: the state that goes with `params`, if one was given.
+        naive_state: the state that goes with `naive_params`.
+        metrics: with `has_aux=True`, the means of the chosen model's metrics on held-out rows.
     """
 
     params: optax.Params
     chosen: str
+    assumes: str
     growth: GrowthControl | None
     share: float
     step: int
@@ -48,18 +69,28 @@ class TrainResult:
     naive_params: optax.Params
     naive_risk: Risk
     history: list[Record]
+    score: str
+    state: Any
+    naive_state: Any
+    metrics: Any
 
     def __repr__(self) -> str:
-        what = f"growth control ({self.chosen})" if self.growth else f"the {self.chosen} fit"
-        what = "the initial parameters" if self.chosen == "initial" else what
+        named = {
+            "initial": "the initial parameters",
+            "naive": "the naive fit",
+            "exact": "the exact fit",
+        }
+        what = f"{'growth control' if self.growth else 'deconvolution'} ({self.chosen})"
+        what = named.get(self.chosen, what)
         text = f"Chose {what} at step {self.step}. Held-out clean risk: {self.risk}"
-        if self.chosen != "naive":
-            return f"{text}, against {self.naive_risk._replace(exact=True)} for the naive fit."
-        tried = any(record.candidate != "naive" for record in self.history)
-        return f"{text}." + " No corrected fit did as well." * tried
+        if self.chosen == "naive":
+            tried = any(record.candidate != "naive" for record in self.history)
+            return f"{text}." + " No corrected fit did as well." * tried
+        text += f", against {self.naive_risk._replace(exact=True)} for the naive fit."
+        return text + f" It assumes {self.assumes}." * (self.chosen != "initial")
 
     def plot(self, ax: Any = None) -> Any:
-        """Draws each candidate's risk against its steps, with a band of one standard error.
+        """Draws each candidate's score against its steps, with a band of one standard error.
 
         Returns the Matplotlib axes.
         """
@@ -68,12 +99,14 @@ class TrainResult:
             step, risk, error = np.array([r[1:] for r in self.history if r.candidate == name]).T
             (line,) = ax.plot(step, risk, ".-", label=name)
             ax.fill_between(step, risk - error, risk + error, color=line.get_color(), alpha=0.15)
-        ax.plot(self.step, self.risk.value, "k*", markersize=12, label="chosen")
+        checks = [r for r in self.history if (r.candidate, r.step) == (self.chosen, self.step)]
+        *_, value, error = checks[-1] if checks else self.history[0]
+        ax.plot(self.step, value, "k*", markersize=12, label="chosen")
         # A candidate that ran away would flatten all the others.
-        span = max(abs(self.naive_risk.value - self.risk.value), 2 * self.risk.standard_error)
-        first = np.nan_to_num(self.history[0].risk - self.risk.value)
+        naive = [record.risk for record in self.history if record.candidate == "naive"]
+        span, first = max(abs(naive[-1] - value), 2 * error), np.nan_to_num(naive[0] - value)
         if 0 < span < np.inf:
-            ax.set_ylim(self.risk.value - span, self.risk.value + max(3 * span, 1.1 * first))
-        ax.set(xlabel="Step", ylabel="Estimated clean risk")
+            ax.set_ylim(value - span, value + max(3 * span, 1.1 * first))
+        ax.set(xlabel="Step", ylabel=f"Estimated {self.score}")
         ax.legend()
         return ax

@@ -1,94 +1,64 @@
-"""Compares models by their estimated clean risks on the same held-out rows."""
+"""Chooses between models by their scores on the same held-out rows."""
 
-import dataclasses
-import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import optax
+from scipy.special import ndtr, stdtrit
 
-from ccsgd_jax._continuation import GrowthControl
-from ccsgd_jax._evaluation import Risk
-
-# Fewer independent terms than this are too skewed for their standard error to be trusted.
-ENOUGH_TERMS = 30
-# Among so few, a model has run away if its standard error is this many times a typical term.
-_RUNAWAY = 4
+# Fewer held-out rows than this have too skewed a mean for its standard error to be trusted.
+ENOUGH_ROWS = 30
 
 
-class Candidate(NamedTuple):
-    """One way to train.
+class Choice(NamedTuple):
+    """Positions among the contenders: the one with the best score, and the one to take."""
 
-    Attributes:
-        growth: None for plain gradients, and `GrowthControl.open()` for the exact correction.
-        share: the share of the error's variance that is corrected.
+    best: int
+    pick: int
+
+
+def select(
+    contenders: Sequence[np.ndarray], reference: np.ndarray, floor: float = -math.inf
+) -> Choice:
+    """Picks the last contender that is within one standard error of the best.
+
+    A model that is running away has a low score with a huge error. So a score earns nothing for
+    lying below the floor, and loses twice whatever error it has beyond the reference's own.
+
+    Args:
+        contenders: each model's terms, one for each held-out row, from the least to the most
+            preferred. Lower is better. A model with a term that is not finite is never picked,
+            unless all have one; then the first is.
+        reference: the terms of a sound model.
+        floor: the least score that is possible.
     """
-
-    growth: GrowthControl | None = None
-    share: float = 1.0
-
-    @property
-    def name(self) -> str:
-        if self.growth is None:
-            return "naive"
-        if self.growth.is_open:
-            return "exact"
-        name = f"cap {self.growth.cap:.2g}, strength {self.growth.strength:.2g}"
-        return name if self.share == 1 else f"{name}, share {self.share:.2f}"
-
-
-NAIVE, EXACT, DEFAULT = Candidate(), Candidate(GrowthControl.open()), Candidate(GrowthControl())
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Checkpoint:
-    """A model and its score.
-
-    Attributes:
-        terms: an independent estimate of its risk from each group of held-out rows.
-        impossible: whether the estimate is negative, though the loss never is.
-    """
-
-    candidate: Candidate
-    step: int
-    weights: optax.Params
-    terms: np.ndarray
-    impossible: bool = False
-
-    @functools.cached_property
-    def risk(self) -> Risk:
-        return Risk.of(self.terms)
-
-    def keeps_up(self, other: "Checkpoint", margin: float | None) -> bool:
-        """Whether it is not clearly worse. For few terms, `margin` is the quantile of a t-test.
-
-        The standard error of a few terms is often tiny by chance, so it is no measure of the usual.
-        """
-        if self.beats(other, 1):
-            return True
-        if margin is None or math.isnan(self.risk.value) or len(self.terms) < 2:
-            return False
-        gap, error, _ = Risk.of(self.terms - other.terms)
-        return bool(gap <= margin * error and error <= _RUNAWAY * np.abs(other.terms).mean())
-
-    def beats(self, other: "Checkpoint", allowance: float) -> bool:
-        """Whether its risk is at most `allowance` standard errors above the other's.
-
-        A model that is running away has a huge standard error, and often a very low estimate. So
-        whatever the difference's error has beyond the other model's own counts against it.
-        """
-        if math.isnan(self.risk.value) or math.isnan(other.risk.value):
-            return not math.isnan(self.risk.value)
-        usual = other.risk.standard_error
-        # An estimate earns nothing for being further below zero than chance explains.
-        floor = -3 * min(self.risk.standard_error, usual)
-        mine, theirs = (
-            max(c.risk.value, floor) if c.impossible else c.risk.value for c in (self, other)
+    usual = _error(reference)
+    with np.errstate(all="ignore"):
+        scores = np.array(
+            [
+                max(terms.mean(), floor) + 2 * _beyond(_error(terms - reference), usual)
+                for terms in contenders
+            ]
         )
-        if math.isinf(usual):
-            return mine <= theirs
-        error = Risk.of(self.terms - other.terms).standard_error
-        # Nearly equal models differ by nearly nothing, however significantly.
-        error_unit = min(max(error, usual / 4), usual) if allowance > 0 else error
-        return mine - theirs + 2 * max(error - usual, 0) <= allowance * error_unit
+    scores[[not np.isfinite(terms).all() for terms in contenders]] = np.inf
+    best = int(scores.argmin())
+    # Student's t widens the margin where the terms are few.
+    margin = stdtrit(max(len(reference) - 1, 1), ndtr(1))
+    for position in reversed(range(best + 1, len(contenders))):
+        error = min(_error(contenders[position] - contenders[best]), usual)
+        if scores[position] < np.inf and scores[position] - scores[best] <= margin * np.nan_to_num(
+            error, posinf=0
+        ):
+            return Choice(best, position)
+    return Choice(best, best)
+
+
+def _error(terms: np.ndarray) -> float:
+    """The standard error of the mean; infinite if it is unknown."""
+    known = len(terms) > 1 and np.isfinite(terms).all()
+    return float(terms.std(ddof=1) / math.sqrt(len(terms))) if known else math.inf
+
+
+def _beyond(error: float, usual: float) -> float:
+    return error - usual if error > usual else 0.0

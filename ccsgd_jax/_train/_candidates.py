@@ -1,0 +1,55 @@
+"""The ways in which `train` tries to train."""
+
+import enum
+from typing import NamedTuple
+
+from ccsgd_jax._continuation import GrowthControl
+
+
+class Method(enum.Enum):
+    """Each value says what the method assumes."""
+
+    NAIVE = "that the noise is too small to matter"
+    EXACT = "only that omega is right"
+    CONTROLLED = "that the model is smooth on the scale of the noise"
+    IMPUTATION = "that the true inputs and the responses follow the fitted Gaussian mixture"
+    LIKELIHOOD = (
+        "that the true inputs follow the fitted Gaussian mixture, and that the loss is a "
+        "negative log-likelihood"
+    )
+
+
+class Candidate(NamedTuple):
+    """One way to train.
+
+    Attributes:
+        growth: the control, for a complex correction.
+        share: the share of the error's variance that a complex correction takes.
+        decay: the strength of a weight decay that fades as the rows grow in number.
+    """
+
+    name: str
+    method: Method
+    growth: GrowthControl | None = None
+    share: float = 1.0
+    decay: float = 0.0
+
+
+def _controlled(cap: float, strength: float, share: float = 1.0) -> Candidate:
+    name = f"cap {cap:.2g}, strength {strength:.2g}" + f", share {share:.2f}" * (share < 1)
+    return Candidate(name, Method.CONTROLLED, GrowthControl(cap=cap, strength=strength), share)
+
+
+NAIVE = Candidate("naive", Method.NAIVE)
+EXACT = Candidate("exact", Method.EXACT, GrowthControl.open())
+# In the order in which they run. Each starts from the best model so far.
+CANDIDATES = (
+    NAIVE,
+    EXACT,
+    Candidate("imputation", Method.IMPUTATION, decay=0.2),
+    Candidate("marginal likelihood", Method.LIKELIHOOD, decay=0.3),
+    # With most units over it, so low a cap acts as a group lasso on the units' sensitivities.
+    _controlled(0.03, 0.05),
+    _controlled(0.12, 0.04, share=0.75),
+    _controlled(0.35, 0.3),
+)

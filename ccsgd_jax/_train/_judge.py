@@ -1,0 +1,198 @@
+"""Which methods a loss admits, and how its models are scored."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from ccsgd_jax._continuation import GrowthControl, Kind, NotAnalyticError
+from ccsgd_jax._correction import estimate, frequency_load
+from ccsgd_jax._data import Arrays, BoundLoss, Compiled, Constants, place, replicate
+from ccsgd_jax._deconvolution import NotDeconvolvable, TrueInputs
+from ccsgd_jax._evaluation import (
+    Estimator,
+    Extrapolated,
+    MarginalLikelihood,
+    Plain,
+    Risk,
+    Scorer,
+    Unbiased,
+)
+from ccsgd_jax._numerics import as_key, generator
+from ccsgd_jax._train._candidates import Method
+from ccsgd_jax._train._feeds import Feed
+from ccsgd_jax._train._imputation import Likelihood, find_likelihood
+from ccsgd_jax._train._steps import Iterate
+
+# A check is given about this many evaluations of the loss for each row that a run sees.
+_SCORING_EFFORT, _MOST_DRAWS = 1 / 20, 16
+# A marginal likelihood takes this many times as many draws, each at a fifth of the cost.
+_LIKELIHOOD_DRAWS = 8
+
+
+class Judge:
+    """Scores every model on the same held-out rows and the same draws.
+
+    Attributes:
+        noisy: whether any noise reaches the loss.
+        kind: the loss's class, if it has a complex correction.
+        exact: whether that correction is exact.
+    """
+
+    def __init__(
+        self, loss: BoundLoss, start: Iterate, constants: Constants, feed: Feed, key: Any
+    ) -> None:
+        """`loss` is in its mode for evaluation."""
+        self.loss, self.start, self.constants, self.feed, self.key = (
+            loss,
+            start,
+            constants,
+            feed,
+            key,
+        )
+        self.batch = place(feed.batch, loss.mesh)
+        self.noisy, self._oscillates = any(feed.sample.whole.laws), False
+        self.kind: Kind | None = None
+        self._obstacle: NotAnalyticError | None = None
+        if self.noisy:
+            jax.eval_shape(
+                lambda *arrays: self._classify(*arrays), start.weights, feed.batch, constants
+            )
+        self.exact = (
+            self.kind is not None and self.kind <= Kind.EXPONENTIAL and not self.too_fast(start)
+        )
+        seen = feed.steps * feed.batch_size if feed.steps else 10 * feed.held_out.size
+        self.draws = int(np.clip(_SCORING_EFFORT * seen / feed.held_out.size, 2, _MOST_DRAWS))
+        random = generator(key, 1)
+        # Weights of zero could hide that rows interact.
+        probe = jax.tree.map(
+            lambda x: x if x.any() else (x + random.normal(0, 0.1, x.shape)).astype(x.dtype),
+            jax.device_get(start.weights),
+        )
+        self.scorer = Scorer(
+            loss,
+            place(probe, loss.mesh),
+            feed.batch,
+            constants,
+            feed.held_out,
+            key_words(random, loss.mesh),
+        )
+
+    def _classify(self, weights: optax.Params, batch: Arrays, constants: Constants) -> None:
+        try:
+            traced = self.loss.noisy(weights, batch, constants)
+            if traced.sources and traced.space.why_no_partner:
+                estimate(traced, None, GrowthControl(), as_key(0))
+        except NotAnalyticError as error:
+            self._obstacle = error
+            return
+        if traced.sources:
+            self.kind, self._oscillates = traced.kind, traced.has_frequency_limit
+        self.noisy = bool(traced.sources)
+
+    def too_fast(self, model: Iterate) -> bool:
+        """Whether the loss oscillates too fast for bounded noise to give a finite variance."""
+        load = Compiled(_frequency_load, self.loss)
+        return (
+            self._oscillates and not load(model.weights, self.batch, self._constants(model)) < 0.5
+        )
+
+    @functools.cached_property
+    def law(self) -> TrueInputs | None:
+        """The law of the true inputs; None if there is none, and a complex correction must do."""
+        try:
+            found = TrueInputs.fit(self.feed.sample, self.feed.rows, generator(self.key, 2))
+        except NotDeconvolvable as error:
+            if self._obstacle:
+                raise NotDeconvolvable(
+                    f"{error} This loss has no complex correction to fall back on."
+                ) from self._obstacle
+            return None
+        return place(jax.device_get(found), self.loss.mesh)
+
+    @functools.cached_property
+    def likelihood(self) -> Likelihood:
+        if self.law is None:
+            return Likelihood.NONE
+        return find_likelihood(self.loss, self.start.weights, self.batch, self.constants, self.law)
+
+    def admits(self, method: Method) -> bool:
+        match method:
+            case Method.EXACT:
+                return self.exact
+            case Method.CONTROLLED:
+                return self.kind is not None and self.kind > Kind.POLYNOMIAL
+            case Method.IMPUTATION:
+                return self.noisy and self.law is not None
+            case Method.LIKELIHOOD:
+                return self.noisy and self.likelihood != Likelihood.NONE
+        return True
+
+    @functools.cached_property
+    def estimator(self) -> Estimator:
+        if not self.noisy:
+            return Plain()
+        if self.exact:
+            # Open control is the exact correction, without the alarm that `too_fast` stands in for.
+            return Unbiased(None, GrowthControl.open(), self.draws)
+        if self.likelihood == Likelihood.OF_CLASSES:
+            # An extrapolation favours a classifier that is too sharp.
+            return MarginalLikelihood(_LIKELIHOOD_DRAWS * self.draws)
+        return Extrapolated(self.draws)
+
+    @property
+    def scores_risk(self) -> bool:
+        return not isinstance(self.estimator, MarginalLikelihood)
+
+    def terms(self, model: Iterate, plain: bool = False) -> np.ndarray:
+        """The model's score on each group of held-out rows, or else its plain loss."""
+        estimator = Plain() if plain else self.estimator
+        law = None if isinstance(estimator, Plain | Unbiased) else self.law
+        return self.scorer.terms(estimator, model.weights, law, self._constants(model).carried)
+
+    def risk(self, model: Iterate, terms: np.ndarray) -> Risk:
+        """The clean risk of a model with these `terms`."""
+        if self.exact or not self.noisy or self.law is None:
+            return Risk.of(terms, self.exact or not self.noisy)
+        return self.scorer.approximate_risk(
+            self.draws, model.weights, self.law, self._constants(model).carried
+        )
+
+    def metrics(self, model: Iterate) -> Any:
+        """The mean of the loss's metrics over whole batches of held-out rows, as they are."""
+        held_out, size = self.feed.held_out, self.feed.batch_size
+        rows = np.arange(max(held_out.size // size, 1) * size).reshape(-1, size) % held_out.size
+        program, constants = Compiled(_metrics, self.loss), self._constants(model)
+        found = [
+            program(model.weights, place(held_out.take(part), self.loss.mesh), constants)
+            for part in rows
+        ]
+
+        def mean(*values: Any) -> Any:
+            table = np.array(values, float)
+            return table.mean((0, 1) if table.shape[1:2] == (size,) else 0)
+
+        return jax.tree.map(mean, *found)
+
+    def _constants(self, model: Iterate) -> Constants:
+        carried: Any = self.constants.carried
+        return self.constants._replace(carried=carried._replace(state=model.state))
+
+
+def key_words(random: np.random.Generator, mesh: Mesh | None) -> jax.Array:
+    """Key data, which unlike a key can be put on the devices of several processes."""
+    return place(random.integers(2**32, size=2, dtype=np.uint32), mesh)
+
+
+def _frequency_load(
+    loss: BoundLoss, weights: optax.Params, batch: Arrays, constants: Constants
+) -> jax.Array:
+    traced = loss.noisy(weights, batch, constants)
+    return replicate(frequency_load(traced, traced.values), loss.mesh)
+
+
+def _metrics(loss: BoundLoss, weights: optax.Params, batch: Arrays, constants: Constants) -> Any:
+    return replicate(loss.outputs(weights, batch, constants)[1].metrics, loss.mesh)
