@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from ccsgd_jax._continuation import Mode, hoisted
 from ccsgd_jax._deconvolution._shapes import Shape, shape_table
 from ccsgd_jax.noise import NORMAL, Law, varies_by_row
 
@@ -39,19 +40,24 @@ class Error(NamedTuple):
         return Error(function(self.variances), function(self.sources), shapes)
 
     def over_rows(self, function: Callable[..., Any], *rows: Any, at_once: int = 0) -> Any:
-        """Maps `function(error, *row)`. What depends only on a shared error is computed once."""
+        """Maps `function(error, *row)`. What depends only on a shared error is computed once.
 
-        def one(row: Any) -> Any:
-            own, rest = row
-            return function(self.map(lambda x: x[0] if len(x) == 1 else x[own]), *rest)
+        With `at_once`, so many rows are taken at a time, and the function returns one array.
+        """
 
-        count = len(jax.tree.leaves(rows)[0])
-        items = jnp.arange(count), rows
-        return (
-            jax.lax.map(one, items, batch_size=at_once)
-            if 0 < at_once < count
-            else jax.vmap(one)(items)
-        )
+        def of_rows(index: Any) -> Any:
+            error = self.map(lambda x: x[0] if len(x) == 1 else x[index])
+            axes = self.map(lambda x: None if len(x) == 1 else 0)
+            axes = axes._replace(shapes=tuple(s._replace(table=None) for s in axes.shapes))  # type: ignore[arg-type]
+            return jax.vmap(function, (axes, *[0] * len(rows)))(error, *(x[index] for x in rows))
+
+        count = len(rows[0])
+        if not 0 < at_once < count:
+            return of_rows(slice(None))
+        chunks = jnp.arange(-(-count // at_once) * at_once).reshape(-1, at_once) % count
+        shared, program = hoisted(jax.make_jaxpr(of_rows)(chunks[0]))
+        (found,) = jax.lax.map(lambda chunk: program(Mode(), [*shared, chunk]), chunks)
+        return found.reshape(-1, *found.shape[2:])[:count]
 
 
 def gaussian_draw(key: chex.PRNGKey, variances: jax.Array, factor: jax.Array) -> jax.Array:

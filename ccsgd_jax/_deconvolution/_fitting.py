@@ -20,7 +20,7 @@ from ccsgd_jax._deconvolution._mixture import Mixture
 # The least variance of a standardised column, which keeps constant and discrete ones finite.
 _NUGGET = 1e-3
 # Each component's covariance leans on the mean of all, with the weight of so many rows a column.
-_PRIOR_ROWS = 1.0
+_PRIOR_ROWS = 3.0
 # Up to this many columns, components have full covariances. Errors that differ by row cost more.
 _WIDEST_FULL, _WIDEST_FULL_BY_ROW, _RANKS = 80, 16, (8, 32, 128)
 _CHILDREN, _MOST_IN_A_CLASS, _MOST_COMPONENTS = 3, 81, 512

@@ -16,7 +16,7 @@ _PROPOSALS = 32
 # Many draws for each row share about this many scatters of each component.
 _SHARED_SCATTERS = 64
 # How many intermediate numbers a chunk of rows may make.
-_WORKSPACE = 2**21
+_WORKSPACE = 2**18
 
 
 class Mixture(NamedTuple):

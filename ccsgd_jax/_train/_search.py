@@ -20,7 +20,7 @@ _AMPLE = 100
 # of the error's variance. As in Fuller's estimator, that gives up less bias than it saves variance.
 _RESTRAINT = 5
 # Between models that score alike, the later in this order is taken.
-_TRUST = (Method.NAIVE, Method.CONTROLLED, Method.LIKELIHOOD, Method.IMPUTATION, Method.EXACT)
+_TRUST = (Method.NAIVE, Method.CONTROLLED, Method.IMPUTATION, Method.LIKELIHOOD, Method.EXACT)
 
 
 class Entry(NamedTuple):
