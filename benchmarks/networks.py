@@ -15,7 +15,13 @@ from benchmarks import networks_grid as grid
 from benchmarks.networks_grid import Cell
 from benchmarks.timing import RESULTS, geometric_mean
 
-METHODS = {"train": grid.run_train, "chain": grid.run_chain, "baselines": grid.run_baselines}
+METHODS = {
+    "train": grid.run_train,
+    "chain": grid.run_chain,
+    "baselines": grid.run_baselines,
+    "regularised": grid.run_regularised,
+}
+BASELINES = ["naive", "SIMEX", "calibration", "weight decay"]
 QUICK = [Cell("B", "tanh", 1, 4, 0.4, 20_000, 1)]
 
 
@@ -24,7 +30,7 @@ def _name(cell: Cell) -> str:
 
 
 def errors(runs: dict, index: int = 0) -> dict[str, np.ndarray]:
-    """One cell's error for each seed, by method. The best SIMEX is picked after the fact."""
+    """One cell's error for each seed, by method. Each baseline's best is picked after the fact."""
     flat = [{k: v for part in run.values() for k, v in part.items()} for run in runs.values()]
     found = {
         name: np.array([run[name][index] for run in flat])
@@ -38,12 +44,16 @@ def errors(runs: dict, index: int = 0) -> dict[str, np.ndarray]:
             if "SIMEX, stopped" in k and k.endswith(("apart" + suffix, "together" + suffix))
         ]
         found["SIMEX" + suffix] = min(variants, key=np.mean)
-    found["SIMEX, either"] = min(found["SIMEX"], found["SIMEX, longer"], key=np.mean)
+        for family in ("calibration", "weight decay"):
+            variants = [found[f"{family}, {decay}{suffix}"] for decay in grid.DECAYS]
+            found[family + suffix] = min(variants, key=np.mean)
+        found["best" + suffix] = min((found[name + suffix] for name in BASELINES), key=np.mean)
+    found["best, either"] = min(found["best"], found["best, longer"], key=np.mean)
     return found
 
 
 def report(results: dict, cells: list[Cell]) -> None:
-    columns = ["naive", "SIMEX", "train", "naive, longer", "SIMEX, longer", "naive chain", "chain"]
+    columns = [*BASELINES, "train"]
     table = {cell: errors(results[_name(cell)]) for cell in cells}
     print("| data | units | layers | inputs | SD | rows |", " | ".join(columns), "|")
     for cell, row in table.items():
@@ -51,16 +61,14 @@ def report(results: dict, cells: list[Cell]) -> None:
         print("|", " | ".join([*map(str, cell[:-1]), *means]), "|")
     for cell in filter(lambda cell: cell.data != "B", cells):
         rates = errors(results[_name(cell)], 1)
-        print(
-            "error rate,", _name(cell), {name: f"{rates[name].mean():.3f}" for name in columns[:3]}
-        )
+        print("error rate,", _name(cell), {name: f"{rates[name].mean():.3f}" for name in columns})
     synthetic = [cell for cell in cells if cell.data == "B"]
     groups = {"all": synthetic}
     for field in ("activation", "depth", "inputs", "noise_sd", "rows"):
         for cell in synthetic:
             groups.setdefault(f"{field} {getattr(cell, field)}", []).append(cell)
-    pairs = [("train", name) for name in columns if "chain" not in name and name != "train"]
-    for ours, theirs in [*pairs, ("train", "SIMEX, either"), ("chain", "naive chain")]:
+    rivals = [*BASELINES, "best", "best, either"]
+    for ours, theirs in [*(("train", name) for name in rivals), ("chain", "naive chain")]:
         ratios = {c: r[ours].mean() / r[theirs].mean() for c, r in table.items() if ours in r}
         worst = max(ratios, key=ratios.get)
         print(f"\n{ours} / {theirs}: worst {ratios[worst]:.2f} at {_name(worst)}; geometric means:")
@@ -76,6 +84,7 @@ def main(argv: list[str] | None = None) -> dict:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one small cell, not saved")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--redo", nargs="+", default=[], choices=METHODS)
     parser.add_argument("--output", type=Path, help="the JSON file of results")
@@ -88,14 +97,15 @@ def main(argv: list[str] | None = None) -> dict:
         for seed in seeds if cell.data == "B" else [4 * s + k for s in seeds for k in range(4)]:
             run = results.setdefault(_name(cell), {}).setdefault(str(seed), {})
             data = grid.make_data(cell, seed)
-            for name, method in METHODS.items():
+            for name in options.methods:
                 if (name not in run or name in options.redo) and (
-                    name != "chain" or cell.epochs == 1
+                    name != "chain" or (cell.epochs == 1 and cell.activation != "ReLU")
                 ):
-                    run[name] = method(cell, data, seed)
+                    run[name] = METHODS[name](cell, data, seed)
         if options.output or not options.quick:
             path.write_text(json.dumps(results))
-    report(results, cells)
+    if options.methods == list(METHODS):
+        report(results, cells)
     return results
 
 

@@ -12,12 +12,19 @@ from jax import lax
 
 import ccsgd_jax as ccsgd
 from benchmarks import baselines, problems
+from benchmarks.plain_training import CHECKS, LONGER, calibrated, stopped_fits
 
-ACTIVATIONS = {"sin": jnp.sin, "tanh": jnp.tanh, "SiLU": jax.nn.silu, "GELU": jax.nn.gelu}
-OPTIMIZER, BATCH, WIDTH = optax.adam(5e-3), 50, 32
+ACTIVATIONS = {
+    "sin": jnp.sin,
+    "tanh": jnp.tanh,
+    "SiLU": jax.nn.silu,
+    "GELU": jax.nn.gelu,
+    "ReLU": jax.nn.relu,
+}
+RATE, BATCH, WIDTH = 5e-3, 50, 32
+OPTIMIZER = optax.adam(RATE)
 TEST_ROWS = 4000
-# Baselines are scored this often in a run, and are also given this many times its epochs.
-CHECKS, LONGER = 20, 3
+DECAYS = (0.0, 0.03, 0.1, 0.3)  # AdamW's
 
 
 class Cell(NamedTuple):
@@ -145,6 +152,20 @@ def run_chain(cell: Cell, data: Data, seed: int) -> dict:
     for name, corrected in {"chain": True, "naive chain": False}.items():
         layers = _one_pass(cell.activation, corrected, *data[:3], cell.noise_sd**2, seed)
         scores[name] = score(predict(cell, layers, data), data)
+    return scores
+
+
+def run_regularised(cell: Cell, data: Data, seed: int) -> dict:
+    """Naive training and regression calibration, with each weight decay and at both lengths."""
+    inputs = {"weight decay": data.noisy, "calibration": calibrated(data.noisy, cell.noise_sd**2)}
+    options = {"rate": RATE, "epochs": cell.epochs, "batch": BATCH, "seed": seed}
+    scores = {}
+    for (name, x), decay in itertools.product(inputs.items(), DECAYS):
+        fits = stopped_fits(
+            loss_of(cell.activation), data.start, x, data.response, decay=decay, **options
+        )
+        for suffix, layers in zip(("", ", longer"), fits, strict=True):
+            scores[f"{name}, {decay}{suffix}"] = score(predict(cell, layers, data), data)
     return scores
 
 

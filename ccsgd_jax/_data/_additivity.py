@@ -68,7 +68,9 @@ def find_additivity(
         excess = penalty(once, twice, summed)
         expected = mean - excess * (1 - 1 / rows)
         if np.isfinite(expected).all() and agree(together / rows**summed, expected, size, eps):
-            return Additivity(True, summed, bool((abs(excess) > eps ** (2 / 3) * abs(once)).any()))
+            return Additivity(
+                True, summed, bool((abs(excess) > eps ** (2 / 3) * (abs(once) + size)).any())
+            )
     return Additivity(holds=False)
 
 

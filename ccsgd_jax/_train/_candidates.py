@@ -35,11 +35,6 @@ class Candidate(NamedTuple):
     decay: float = 0.0
 
 
-def _controlled(cap: float, strength: float, share: float = 1.0) -> Candidate:
-    name = f"cap {cap:.2g}, strength {strength:.2g}" + f", share {share:.2f}" * (share < 1)
-    return Candidate(name, Method.CONTROLLED, GrowthControl(cap=cap, strength=strength), share)
-
-
 NAIVE = Candidate("naive", Method.NAIVE)
 EXACT = Candidate("exact", Method.EXACT, GrowthControl.open())
 # In the order in which they run. Each starts from the best model so far.
@@ -48,8 +43,5 @@ CANDIDATES = (
     EXACT,
     Candidate("imputation", Method.IMPUTATION, decay=0.2),
     Candidate("marginal likelihood", Method.LIKELIHOOD, decay=0.3),
-    # With most units over it, so low a cap acts as a group lasso on the units' sensitivities.
-    _controlled(0.03, 0.05),
-    _controlled(0.12, 0.04, share=0.75),
-    _controlled(0.35, 0.3),
+    Candidate("growth control", Method.CONTROLLED, GrowthControl(), decay=0.1),
 )

@@ -25,12 +25,15 @@ from ccsgd_jax._numerics import as_key, generator
 from ccsgd_jax._train._candidates import Method
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._imputation import Likelihood, find_likelihood
+from ccsgd_jax._train._selection import ENOUGH_ROWS
 from ccsgd_jax._train._steps import Iterate
 
 # A check is given about this many evaluations of the loss for each row that a run sees.
 _SCORING_EFFORT, _MOST_DRAWS = 1 / 20, 16
 # A marginal likelihood takes this many times as many draws, each at a fifth of the cost.
 _LIKELIHOOD_DRAWS = 8
+# BatchNorm's statistics of fewer rows than this would distort a score.
+_SMALLEST_GROUP = 16
 
 
 class Judge:
@@ -75,11 +78,21 @@ class Judge:
         self.scorer = Scorer(
             loss,
             place(probe, loss.mesh),
-            feed.batch,
+            self._group(),
             constants,
             feed.held_out,
             key_words(random, loss.mesh),
         )
+
+    def _group(self) -> Arrays:
+        """As many rows as are scored together if they interact: few enough to leave many groups."""
+        size = max(self.feed.held_out.size // ENOUGH_ROWS, _SMALLEST_GROUP)
+        group = [leaf[:size] for leaf in self.feed.batch]
+        try:
+            jax.eval_shape(self.loss.values, self.start.weights, group, self.constants)
+        except (TypeError, ValueError, IndexError, AssertionError):  # It takes one size of batch.
+            return self.feed.batch
+        return group
 
     def _classify(self, weights: optax.Params, batch: Arrays, constants: Constants) -> None:
         try:

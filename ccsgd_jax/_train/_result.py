@@ -41,8 +41,8 @@ class TrainResult:
 
     Attributes:
         params: the chosen parameters, in the structure that was given.
-        chosen: the candidate's name: "naive", "exact", "imputation", "marginal likelihood", or the
-            settings of a growth control. It is "initial" if no run improved on the start.
+        chosen: the candidate's name: "naive", "exact", "imputation", "marginal likelihood" or
+            "growth control". It is "initial" if no run improved on the given parameters.
         assumes: what that candidate assumes, in words.
         growth: its growth control, if it had one.
         share: the share of the error's variance that it corrected.
@@ -80,8 +80,9 @@ class TrainResult:
             "naive": "the naive fit",
             "exact": "the exact fit",
         }
-        what = f"{'growth control' if self.growth else 'deconvolution'} ({self.chosen})"
-        what = named.get(self.chosen, what)
+        what = named.get(
+            self.chosen, self.chosen if self.growth else f"deconvolution ({self.chosen})"
+        )
         text = f"Chose {what} at step {self.step}. Held-out clean risk: {self.risk}"
         if self.chosen == "naive":
             tried = any(record.candidate != "naive" for record in self.history)

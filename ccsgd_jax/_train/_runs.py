@@ -137,9 +137,10 @@ class Trainer:
                 draw = Compiled(draw_by_likelihood, judge.loss, judge.likelihood)
             constants = judge.constants._replace(carried=Carried(state, key))
             shifts = draw(Chunk(weights, batches, constants, judge.law, key))
-        exact = candidate.method == Method.EXACT and candidate.share == 1
         how = Gradient(
-            candidate.growth, None if exact else candidate.share, candidate.decay / self.rows
+            candidate.growth,
+            None if candidate.share == 1 else candidate.share,
+            candidate.decay / self.rows or None,
         )
         advance = Compiled(Stepper.advance, self.stepper)
         return advance(progress, how, (batches, shifts), steps, judge.constants, key)

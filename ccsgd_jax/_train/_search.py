@@ -12,15 +12,13 @@ import optax
 
 from ccsgd_jax._train._candidates import CANDIDATES, EXACT, NAIVE, Candidate, Method
 from ccsgd_jax._train._runs import Scored, Trainer
-from ccsgd_jax._train._selection import select
+from ccsgd_jax._train._selection import Choice, select
 
 # With so many rows for each parameter, an exact fit has too little variance to be worth replacing.
 _AMPLE = 100
 # Where all the rows are trained on, the exact correction takes rows / (rows + this × parameters)
 # of the error's variance. As in Fuller's estimator, that gives up less bias than it saves variance.
 _RESTRAINT = 5
-# Between models that score alike, the later in this order is taken.
-_TRUST = (Method.NAIVE, Method.CONTROLLED, Method.IMPUTATION, Method.LIKELIHOOD, Method.EXACT)
 
 
 class Entry(NamedTuple):
@@ -41,11 +39,11 @@ class Outcome(NamedTuple):
 def search(trainer: Trainer) -> Outcome:
     judge, feed = trainer.judge, trainer.judge.feed
     size, waiting = optax.tree.size(judge.start.weights), list(CANDIDATES[1:])
-    if feed.held_out is feed.sample:
-        waiting[0] = EXACT._replace(share=feed.sample.size / (feed.sample.size + _RESTRAINT * size))
+    if judge.exact and feed.held_out is feed.sample:
+        waiting = [EXACT._replace(share=feed.sample.size / (feed.sample.size + _RESTRAINT * size))]
 
     def settled(rows: float) -> bool:
-        return judge.exact and (rows >= _AMPLE * size or feed.held_out is feed.sample)
+        return judge.exact and rows >= _AMPLE * size
 
     together = [NAIVE]
     if not feed.repeatable:  # The one pass must serve them all.
@@ -72,5 +70,14 @@ def search(trainer: Trainer) -> Outcome:
 
 
 def _best(entries: list[Entry], reference: np.ndarray, floor: float) -> Entry:
-    ranked = sorted(entries, key=lambda entry: _TRUST.index(entry.candidate.method))
-    return ranked[select([entry.scored.terms for entry in ranked], reference, floor).pick]
+    """Where scores are alike, an exact fit goes before an approximate one, and that before none."""
+    uncorrected, exact = (
+        [e for e in entries if e.candidate.method == m] for m in (Method.NAIVE, Method.EXACT)
+    )
+    others = [e for e in entries if e.candidate.method not in (Method.NAIVE, Method.EXACT)]
+
+    def among(entries: list[Entry]) -> Choice:
+        return select([entry.scored.terms for entry in entries], reference, floor)
+
+    ranked = uncorrected + ([others[among(others).best]] if others else []) + exact
+    return ranked[among(ranked).pick]

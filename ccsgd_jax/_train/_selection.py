@@ -18,13 +18,14 @@ class Choice(NamedTuple):
     pick: int
 
 
+@np.errstate(all="ignore")
 def select(
     contenders: Sequence[np.ndarray], reference: np.ndarray, floor: float = -math.inf
 ) -> Choice:
     """Picks the last contender that is within one standard error of the best.
 
-    A model that is running away has a low score with a huge error. So a score earns nothing for
-    lying below the floor, and loses twice whatever error it has beyond the reference's own.
+    A model that is running away has a low score with a huge error. So a score loses twice whatever
+    error it has beyond the reference's own, and whatever it lies below the floor beyond chance.
 
     Args:
         contenders: each model's terms, one for each held-out row, from the least to the most
@@ -34,14 +35,14 @@ def select(
         floor: the least score that is possible.
     """
     usual = _error(reference)
-    with np.errstate(all="ignore"):
-        scores = np.array(
-            [
-                max(terms.mean(), floor) + 2 * _beyond(_error(terms - reference), usual)
-                for terms in contenders
-            ]
-        )
-    scores[[not np.isfinite(terms).all() for terms in contenders]] = np.inf
+
+    def score(terms: np.ndarray) -> float:
+        if not np.isfinite(terms).all():
+            return math.inf
+        impossible = _beyond(floor - terms.mean(), 2 * usual if usual < math.inf else 0)
+        return max(terms.mean(), floor) + impossible + 2 * _beyond(_error(terms - reference), usual)
+
+    scores = np.array([score(terms) for terms in contenders])
     best = int(scores.argmin())
     # Student's t widens the margin where the terms are few.
     margin = stdtrit(max(len(reference) - 1, 1), ndtr(1))

@@ -58,12 +58,12 @@ class Gradient(NamedTuple):
     Attributes:
         growth: the control of a complex correction, or None for a plain gradient.
         share: the share of the error's variance that it corrects, or None for all.
-        decay: the weight decay's strength over the number of training rows.
+        decay: the weight decay's strength over the number of training rows, or None for none.
     """
 
     growth: GrowthControl | None
     share: float | None
-    decay: float
+    decay: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,17 +145,17 @@ class Stepper:
         norm = optax.tree.norm(optax.tree.cast(gradient, jnp.float32))
         finite, typical, scale = jnp.isfinite(norm), progress.typical_norm, jnp.float32(1)
         rows = len(batch[0])
-        if how.growth is None:
-            gradient = jax.tree.map(
-                functools.partial(_decayed, how.decay * rows**0.5), gradient, weights
-            )
-        elif not how.growth.is_open:
+        if how.growth is not None and not how.growth.is_open:
             # Rare huge gradients would stall an adaptive optimiser. Those of small batches differ
             # more in size for good reasons, so they get more room.
             limit = typical * (1 + 4 / math.sqrt(rows))
             scale = jnp.where((count >= _WARM_UP) & (limit > 0) & (limit < norm), limit / norm, 1)
             typical += jnp.where(finite, scale * norm - typical, 0) / jnp.minimum(
                 count + 1, _MEMORY
+            )
+        if how.decay is not None:
+            gradient = jax.tree.map(
+                functools.partial(_decayed, how.decay * rows**0.5), gradient, weights
             )
         gradient = jax.tree.map(lambda g: jnp.where(finite, scale.astype(g.dtype) * g, 0), gradient)
         updates, optimizer = self.optimizer.update(
@@ -189,5 +189,5 @@ def _decayed(strength: jax.Array, gradient: jax.Array, weight: jax.Array) -> jax
     if weight.ndim < 2 or jnp.iscomplexobj(weight):
         return gradient
     squares = [jnp.sum(jnp.square(x.astype(jnp.float32))) for x in (gradient, weight)]
-    ratio = jnp.where((squares[1] > 0) & (strength > 0), squares[0] / squares[1] * weight.size, 0)
+    ratio = jnp.where(squares[1] > 0, squares[0] / squares[1] * weight.size, 0)
     return gradient + (strength * jnp.sqrt(ratio)).astype(weight.dtype) * weight
