@@ -15,7 +15,7 @@ CHECKS, LONGER = 20, 3
 
 
 def calibrated(noisy: np.ndarray, variance: float) -> np.ndarray:
-    """Regression calibration: the best linear estimate of the true inputs."""
+    """Regression calibration. A direction that varies less than its error is set to its mean."""
     values, vectors = np.linalg.eigh(np.cov(noisy.T))
     shrinkage = vectors * np.maximum(1 - variance / values, 0) @ vectors.T
     return (noisy.mean(0) + (noisy - noisy.mean(0)) @ shrinkage).astype(noisy.dtype)

@@ -59,6 +59,15 @@ def test_a_singular_loss_is_refused_or_approximated_on_request():
     assert abs(risk.value) < 0.15 * noisy.value  # The clean risk is 0.
 
 
+@pytest.mark.parametrize("bend", [lambda x: jnp.tanh(4 * x), lambda x: jnp.clip(4 * x, -1, 1)])
+def test_an_approximate_risk_has_no_bias_beyond_its_standard_error(bend):
+    loss_fn, data = lambda a, x, y: (a * bend(x) - y) ** 2, (1.0, Z + U / 2, (bend(Z),))
+    risk = ccsgd.clean_risk(loss_fn, *data, omega=0.25, growth=ccsgd.GrowthControl())
+    noisy = ccsgd.clean_risk(loss_fn, *data, omega=0)
+    # The clean risk is 0, and a bare extrapolation gives half of the noisy one.
+    assert abs(risk.value) < 2 * risk.standard_error < noisy.value / 2
+
+
 def test_rows_that_interact_are_scored_in_batches():
     risk = ccsgd.clean_risk(lambda a, x: a * x.var(), 1.0, Z + U, omega=1.0, batch_size=4)
     assert abs(risk.value - 3 / 4) < 3 * risk.standard_error < 0.2

@@ -12,9 +12,7 @@ import ccsgd_jax as ccsgd
 from benchmarks import problems
 from ccsgd_jax import noise
 from ccsgd_jax._data import Dataset
-from ccsgd_jax._evaluation import Risk
 from ccsgd_jax._train._feeds import Finite, Stream
-from ccsgd_jax._train._selection import Candidate, Checkpoint
 
 ROWS = 20_000
 Z, U, E = np.random.default_rng(0).normal(size=(3, ROWS))
@@ -37,6 +35,11 @@ def batches(size=100):
     return ((W[i : i + size], Y[i : i + size]) for i in range(0, ROWS, size))
 
 
+class Loader:
+    def __iter__(self):
+        return batches()
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -45,9 +48,13 @@ def batches(size=100):
         {"inputs": pd.Series(W), "args": [list(Y)], "key": jax.random.key(1)},
         {"inputs": W[500:], "args": (Y[500:],), "validation": (W[:500], Y[:500])},
         {"inputs": batches, "args": (), "batch_size": 64},
+        {"inputs": Loader(), "args": (), "batch_size": 64},
+        {"inputs": list(batches(5000)), "args": (), "batch_size": 64},
+        {"inputs": list(batches(7000)), "args": (), "batch_size": 64},
+        {"optimizer": optax.MultiSteps(optax.sgd(0.06), 3)},
         {"inputs": batches(77), "args": (), "epochs": 1, "batch_size": 64},
     ],
-    ids=["shuffled", "replace", "pandas", "validation", "loader", "iterator"],
+    ids="shuffled replace pandas validation function loader list ragged multi iterator".split(),
 )
 def test_the_clean_slope_is_recovered(options):
     result = train(**options)
@@ -86,11 +93,11 @@ def test_an_exact_model_is_not_capped():
     assert result.naive_params[0] < 0.8
 
 
-def test_a_loss_that_oscillates_too_fast_gets_control():
+def test_a_loss_that_oscillates_too_fast_is_corrected_approximately():
     w = Z + np.random.default_rng(1).uniform(-1, 1, ROWS)
     loss_fn = lambda a, x, y: (a * jnp.cos(x) - y) ** 2
     result = train(loss_fn, 0.0, w, (np.cos(Z),), omega=noise.Uniform(1.0))
-    assert result.growth is not None
+    assert result.chosen not in ("naive", "exact")
     assert abs(result.params - 1) < abs(result.naive_params - 1) / 3
 
 
@@ -100,7 +107,7 @@ def test_a_corrected_loss_without_a_minimum_does_not_run_away():
     assert abs(result.params) < 4
 
 
-def test_a_network_gets_control_and_beats_the_naive_fit(capsys):
+def test_a_network_beats_the_naive_fit(capsys):
     model = eqx.nn.MLP(4, "scalar", 24, 1, jax.nn.silu, key=jax.random.key(0))
     _, w, y = problems.b_rows(jax.random.key(1), 10_000, noise_sd=0.6)
     loss_fn = lambda model, x, y: optax.l2_loss(jax.vmap(model)(x), y).mean()
@@ -113,7 +120,7 @@ def test_a_network_gets_control_and_beats_the_naive_fit(capsys):
     assert ours < 0.6 * naive
     assert not result.risk.exact
     printed = capsys.readouterr()
-    assert f"Chose growth control ({result.chosen})" in printed.out
+    assert result.chosen in printed.out and result.assumes in printed.out
     assert "naive: 100%" in printed.err
     table = pd.DataFrame(result.history)
     assert len(result.plot().lines) == table.candidate.nunique() + 1
@@ -205,6 +212,26 @@ def test_replicates_of_images_may_be_missing(independent):
     assert abs(risk.value) < 3 * risk.standard_error
 
 
+def test_twenty_rows_do_no_worse_than_least_squares():
+    random, truth, errors = np.random.default_rng(0), np.array([1.0, -1.0, 0.5]), []
+    for key in range(150):
+        z, u = random.normal(size=(2, 20, 3))
+        w, y = z + u / 2, z @ truth + random.normal(0, 0.5, 20)
+        options = {"optimizer": optax.sgd(0.05), "epochs": 200, "key": key}
+        result = train(lambda p, x, y: (x @ p - y) ** 2, jnp.zeros(3), w, (y,), **options)
+        errors.append([np.asarray(result.params) - truth, np.linalg.lstsq(w, y)[0] - truth])
+    gaps = np.subtract(*np.sum(np.square(errors), 2).T)
+    assert gaps.mean() < gaps.std() / 150**0.5
+    ours, theirs = np.abs(np.mean(errors, 0) @ truth)
+    assert ours < 0.6 * theirs
+
+
+def test_a_schedule_may_read_the_loss():
+    # It stops all progress as soon as it has seen the loss fail to fall.
+    halt = optax.contrib.reduce_on_plateau(factor=1e-9, patience=1, rtol=0.99)
+    assert 0 < train(optimizer=optax.chain(SGD, halt), omega=0).params < 0.5
+
+
 def test_a_diverging_optimiser_returns_the_start_with_a_warning():
     with pytest.warns(RuntimeWarning, match="learning rate"):
         assert train(params=1.0, optimizer=optax.sgd(50.0)).params == 1
@@ -213,7 +240,10 @@ def test_a_diverging_optimiser_returns_the_start_with_a_warning():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"loss_fn": lambda a, x, y: jax.nn.relu(a * x)}, "relu"),
+        (
+            {"loss_fn": lambda a, x, y: jax.nn.relu(a * x), "omega": noise.StudentT(1, 2)},
+            "a variance",
+        ),
         ({"epochs": 0}, "epochs"),
         ({"batch_size": 1.5}, "batch_size"),
         ({"validation": 1.0}, "validation"),
@@ -226,8 +256,6 @@ def test_a_diverging_optimiser_returns_the_start_with_a_warning():
         ({"omega": None}, "omega"),
         ({"optimizer": optax.chain(ccsgd.complex_correction(1.0), SGD)}, "Leave complex_corr"),
         ({"inputs": batches(), "args": ()}, "read once"),
-        ({"inputs": list(batches(5000)), "args": ()}, "list of batches"),
-        ({"inputs": list(batches(7000)), "args": ()}, "list of batches"),
         ({"inputs": iter([]), "epochs": 1}, "no rows"),
         ({"inputs": batches, "args": (), "replace": True}, "replacement"),
         ({"inputs": batches, "args": (), "omega": noise.Gaussian(std=U**2)}, "each row"),
@@ -265,13 +293,3 @@ def test_a_loader_that_shuffles_never_serves_a_held_out_row():
     feed = Stream(loader, (), 1.0, 0.1, 3, 30, random)
     counts = np.bincount(served(feed), minlength=1000)
     assert (counts == np.where(np.isin(np.arange(1000), feed.held_out.by_row[0]), 0, 3)).all()
-
-
-def test_a_lucky_outlier_does_not_win():
-    def checkpoint(terms):
-        return Checkpoint(Candidate(), 1, None, terms)
-
-    usual, lucky = E[:500], E[:500] + 0.3 - 1000 * (np.arange(500) == 0)
-    assert Risk.of(lucky).value < Risk.of(usual).value - 1
-    assert not checkpoint(lucky).beats(checkpoint(usual), 1)
-    assert checkpoint(usual - 0.01 + 0.01 * U[:500]).beats(checkpoint(usual), -1)

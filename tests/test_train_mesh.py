@@ -54,7 +54,7 @@ def test_random_draws_and_control_do_not_depend_on_the_mesh():
         )
 
     split, whole = run(jax.make_mesh((4,), ("rows",))), run(None)
-    assert split.growth is not None
+    assert {"imputation", "growth control"} <= {record.candidate for record in split.history}
     assert len(split.params.sharding.device_set) == 4
     np.testing.assert_allclose(split.params, whole.params, atol=1e-3)
 

@@ -9,7 +9,7 @@ from ccsgd_jax._data._additivity import (
     on_copies,
     penalty,
 )
-from ccsgd_jax._data._bound_loss import BoundLoss, Constants, arranged, bind_loss
+from ccsgd_jax._data._bound_loss import BoundLoss, Carried, Constants, arranged, bind_loss
 from ccsgd_jax._data._chunked import chunk_size, chunks, real_rows
 from ccsgd_jax._data._clusters import cluster_codes, cluster_labels
 from ccsgd_jax._data._compiled import Compiled, fingerprint

@@ -32,15 +32,26 @@ from ccsgd_jax._numerics import (
 )
 
 
+class Carried(NamedTuple):
+    """What a loss is given beside its parameters. The key is raw data, which any mesh can hold."""
+
+    state: chex.ArrayTree
+    key: chex.Array
+
+
 class Constants(NamedTuple):
     """The arrays that are neither trained nor split into batches.
 
-    With something `carried`, such as a key, the loss's first argument is `(params, carried)`.
+    With something `carried`, the loss's first argument is `(params, carried)`.
     """
 
     of_params: chex.ArrayTree
     of_data: Arrays
-    carried: chex.ArrayTree = None
+    carried: Carried | None = None
+
+    def carrying(self, **parts: Any) -> "Constants":
+        """The same, with another `state` or `key` if any are carried."""
+        return self._replace(carried=self.carried and self.carried._replace(**parts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +125,7 @@ def bind_loss(
     rows: int,
     mesh: Mesh | None = None,
     inner: Any = None,
-    carried: chex.ArrayTree = None,
+    carried: Carried | None = None,
 ) -> tuple[BoundLoss, optax.Params, Constants]:
     """The loss on batches of `rows` rows, the trainable part of `params`, and the constants.
 

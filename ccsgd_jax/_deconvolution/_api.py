@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from ccsgd_jax._correction import Batch, read_arrays, read_batch
-from ccsgd_jax._data import Dataset, in_precision
+from ccsgd_jax._data import Dataset, count_rows, in_precision
+from ccsgd_jax._deconvolution._sample import NotDeconvolvable
 from ccsgd_jax._deconvolution._true_inputs import TrueInputs
 from ccsgd_jax._numerics import (
     as_key,
@@ -88,7 +89,9 @@ class Deconvolution:
 
     def _denoised(self, key: Any, inputs: chex.ArrayTree, args: tuple[Any, ...], omega: Any) -> Any:
         form = self._form
-        inputs, *rest = in_columns((inputs, *args), dict(form.columns), "The batch")
+        inputs, *rest = in_columns(
+            (inputs, *args), {path: list(names) for path, names in form.columns}, "The batch"
+        )
         with in_precision(form.float64):
             marked = form.by_row and omega is None
             if marked and len(jax.tree.leaves(read_arrays(inputs, ())[0])[0]) != len(self._marks):
@@ -103,6 +106,11 @@ class Deconvolution:
                 raise ValueError(
                     f"The model was fitted with {form.args} arrays in args. Pass the same ones for "
                     "this batch, or none to denoise from the inputs alone."
+                )
+            leaves, rows = jax.tree.leaves(batch.args), count_rows(batch.inputs)
+            if args and any(np.shape(leaves[at])[:1] != (rows,) for at in self._law.encoding.used):
+                raise ValueError(
+                    f"The responses must have an entry for each row, of which there are {rows}."
                 )
             # Only numbers matter, and only they can enter a compiled program.
             batch = batch._replace(args=jax.tree.map(lambda x: x if is_array(x) else 0, batch.args))
@@ -170,6 +178,9 @@ def deconvolve(
     """
     data = Dataset.read(inputs, args, omega)
     batch = data.whole
+    if not any(law and law.reads_replicates for law in batch.laws):
+        for row in data.incomplete_rows()[:1]:
+            raise NotDeconvolvable(f"Row {row} holds NaN or infinity. Leave such rows out.")
     by_row = bool(jax.tree.leaves(data.layout.by_row.unflatten(data.by_row).laws))
     names = column_names((inputs, *args)).items()
     with in_precision(data.float64):

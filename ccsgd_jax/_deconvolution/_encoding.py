@@ -57,6 +57,11 @@ class Encoding:
             centre.astype(dtype), scale.astype(dtype), levels, readings, label, tuple(responses)
         )
 
+    @property
+    def used(self) -> tuple[int, ...]:
+        """The positions of the label and the responses."""
+        return self.responses if self.label is None else (self.label, *self.responses)
+
     def _observed(self, batch: Batch) -> tuple[list[Law | None], list[jax.Array]]:
         parts = zip(batch.laws, jax.tree.leaves(batch.inputs), self.readings, strict=True)
         laws = [law and law.of_means(leaf, reading) for law, leaf, reading in parts]

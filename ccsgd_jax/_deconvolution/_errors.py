@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ccsgd_jax._continuation import Mode, hoisted
 from ccsgd_jax._deconvolution._shapes import Shape, shape_table
-from ccsgd_jax.noise import NORMAL, Law, varies_by_row
+from ccsgd_jax.noise import NORMAL, Law, StandardLaw, varies_by_row
 
 
 class Error(NamedTuple):
@@ -70,7 +70,8 @@ def gaussian_draw(key: chex.PRNGKey, variances: jax.Array, factor: jax.Array) ->
 def error_on(laws: Sequence[Law | None], leaves: Sequence[jax.Array], scale: jax.Array) -> Error:
     """The error on the leaves' entries and on clean columns after them, in units of `scale`."""
     width, start = len(scale), 0
-    variances, sources, shapes = jnp.zeros((1, width)), [jnp.zeros((1, width, 0))], {}
+    variances, sources = jnp.zeros((1, width)), [jnp.zeros((1, width, 0))]
+    shapes: dict[StandardLaw, Any] = {}
     for law, leaf in zip(laws, leaves, strict=True):
         size = math.prod(leaf.shape[1:])
         rows = leaf if any(varies_by_row(law, leaf.shape)) else leaf[:1]

@@ -88,8 +88,8 @@ def _converged(mixture: Mixture, data: Classes) -> tuple[Mixture, float]:
 
 def _start(data: Classes, random: np.random.Generator, rank: int) -> Mixture:
     classes, _, width = data.rows.shape
-    loadings = random.standard_normal((classes, 1, width, rank), np.float32) / rank**0.5
-    ones = np.ones((classes, 1, width), np.float32)
+    loadings: Any = random.standard_normal((classes, 1, width, rank), np.float32) / rank**0.5
+    ones: Any = np.ones((classes, 1, width), np.float32)
     return jax.device_put(Mixture(0 * ones[..., 0], Normal(0 * ones, ones, loadings)))
 
 

@@ -78,7 +78,7 @@ class Mixture(NamedTuple):
             chosen = _choose(jax.random.fold_in(key, 0), chances, count)
             parts = self._flat, self._precisions(error)
             if not shares:
-                one = jax.vmap(Normal.scatter, (0, 0, None, 0))
+                one: Any = jax.vmap(Normal.scatter, (0, 0, None, 0))
                 return means[chosen] + one(
                     *_taken(parts, chosen), error, jax.random.split(key, count)
                 )

@@ -58,7 +58,7 @@ def sorted_sample(
     def by_class(x: Any) -> Any:
         return x.reshape(*chosen.shape, *x.shape[1:]) if len(x) > 1 else x[None]
 
-    parts = (np.float32(x) for x in (weights * ~held, weights * held, counts / counts.sum()))
+    parts: Any = (np.float32(x) for x in (weights * ~held, weights * held, counts / counts.sum()))
     return encoding, jax.device_put(Classes(by_class(rows), error.map(by_class), *parts))
 
 
@@ -113,7 +113,9 @@ def _check(batch: Batch) -> None:
                 raise NotDeconvolvable(
                     f"Deconvolution needs an error with a variance. {error}"
                 ) from None
-            if width > _WIDEST_CORRELATED and not (part.entrywise or law.reads_replicates):
+            if width > _WIDEST_CORRELATED and not (
+                part.entrywise or (law and law.reads_replicates)
+            ):
                 raise NotDeconvolvable(
                     f"Deconvolution takes correlated errors on at most {_WIDEST_CORRELATED:,} "
                     f"inputs, but a row has {width:,}. Give omega only their variances."

@@ -38,16 +38,23 @@ class Chunk(NamedTuple):
         shifts = shifts_of(loss.layout.merge(rows, self.constants.of_data))
         return [x.reshape(*shape, *x.shape[1:]) for x in shifts]
 
+    def by_group(self, function: Callable[..., Any], *others: Any) -> Any:
+        """Maps `function(batch, constants, *others)`. A loss with a key gets one for each group."""
+
+        def one(key: chex.PRNGKey, batch: Arrays, *others: Any) -> Any:
+            return function(batch, self.constants.carrying(key=jax.random.key_data(key)), *others)
+
+        return jax.vmap(one)(self.keys(jax.random.fold_in(self.key, 0)), self.groups, *others)
+
+    def keys(self, key: chex.PRNGKey) -> jax.Array:
+        return jax.random.split(key, len(self.groups[0]))
+
     def plain(self, loss: BoundLoss, shifts: Any = ()) -> jax.Array:
-        by_group = jax.vmap(loss.plain, (None, 0, None, 0))
-        return by_group(self.weights, self.groups, self.constants, shifts)
+        return self.by_group(functools.partial(loss.plain, self.weights), shifts)
 
     def mean_over_draws(self, loss: BoundLoss, one: Callable[..., Any], draws: int) -> jax.Array:
         keys = jax.random.split(self.key, draws)
         return jax.lax.map(one, keys, batch_size=draws if loss.convolves else None).mean(0)
-
-    def by_group(self, function: Callable[..., Any], key: chex.PRNGKey) -> Any:
-        return jax.vmap(function)(self.groups, jax.random.split(key, len(self.groups[0])))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,11 +74,13 @@ class Unbiased:
     draws: int
 
     def __call__(self, loss: BoundLoss, chunk: Chunk) -> jax.Array:
-        def term(batch: Arrays, key: chex.PRNGKey) -> jax.Array:
-            noisy = loss.noisy(chunk.weights, batch, chunk.constants)
+        def term(batch: Arrays, constants: Constants, key: chex.PRNGKey) -> jax.Array:
+            noisy = loss.noisy(chunk.weights, batch, constants)
             return estimate(noisy, self.rule, self.growth, key).loss.astype(float)
 
-        return chunk.mean_over_draws(loss, functools.partial(chunk.by_group, term), self.draws)
+        return chunk.mean_over_draws(
+            loss, lambda key: chunk.by_group(term, chunk.keys(key)), self.draws
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +98,7 @@ class Extrapolated:
                 return _parabola(
                     loss, chunk, chunk.of_all_rows(loss, functools.partial(chunk.law.noise, key))
                 )
-            partners = chunk.by_group(lambda x, key: loss.partners(x, chunk.constants, key), key)
+            partners = chunk.by_group(loss.partners, chunk.keys(key))
             return _parabola(loss, chunk, partners)
 
         return chunk.mean_over_draws(loss, one, self.draws)
@@ -126,19 +135,19 @@ class MarginalLikelihood:
             assert chunk.law is not None
             return chunk.law.spread_shifts(chunk.key, batch._replace(args=()), self.draws)
 
-        def term(batch: Arrays, shifts: Arrays) -> jax.Array:
-            at = functools.partial(row_losses, loss, chunk.weights, batch, chunk.constants)
+        def term(batch: Arrays, constants: Constants, shifts: Arrays) -> jax.Array:
+            at = functools.partial(row_losses, loss, chunk.weights, batch, constants)
             losses: Any = jax.vmap(at, 1)(shifts)
             return math.log(self.draws) - jax.nn.logsumexp(-losses, 0).mean()
 
-        return jax.vmap(term)(chunk.groups, chunk.of_all_rows(loss, draws))
+        return chunk.by_group(term, chunk.of_all_rows(loss, draws))
 
 
 Estimator = Plain | Unbiased | Extrapolated | ExtrapolationBias | MarginalLikelihood
 
 
 def _parabola(loss: BoundLoss, chunk: Chunk, partners: Arrays, origin: Any = None) -> jax.Array:
-    def along(t: jax.Array) -> jax.Array:
+    def along(t: Any) -> jax.Array:
         shifts = [t.astype(v.dtype) * v for v in partners]
         return chunk.plain(
             loss, shifts if origin is None else jax.tree.map(jnp.add, origin, shifts)

@@ -86,7 +86,7 @@ def clean_risk(
         if estimator:
             return Risk.of(terms, exact)
         law = TrueInputs.fit(data, np.arange(data.size), generator(key))
-        return scorer.approximate_risk(int(draws), weights, law)
+        return scorer.approximate(int(draws), weights, law)[1]
 
 
 def _estimator(

@@ -92,30 +92,32 @@ class Scorer:
         estimator: Estimator,
         weights: optax.Params,
         law: TrueInputs | None = None,
-        carried: chex.ArrayTree = None,
+        state: chex.ArrayTree = None,
     ) -> np.ndarray:
         """One independent term for each group of rows."""
         score, constants = (
             Compiled(_terms, self.loss, estimator),
-            self.constants._replace(carried=carried),
+            self.constants.carrying(state=state),
         )
         chunks = (Chunk(weights, groups, constants, law, self.key) for groups in self.chunks)
         parts = [score(chunk, number) for number, chunk in enumerate(chunks)]
         return np.concatenate(parts, dtype=float)[: self.count] / self.divisor
 
-    def approximate_risk(
-        self, draws: int, weights: optax.Params, law: TrueInputs, carried: chex.ArrayTree = None
-    ) -> Risk:
-        """The extrapolated risk, less the bias that it has under `law`.
+    def approximate(
+        self, draws: int, weights: optax.Params, law: TrueInputs, state: chex.ArrayTree = None
+    ) -> tuple[np.ndarray, Risk]:
+        """Terms by which to compare models, and the extrapolated risk less its bias under `law`.
 
-        That law is only a model, so half of the bias counts as a further standard error.
+        That law is only a model, so half of the bias counts as a further standard error. The terms
+        keep that half: all of it would favour sharp models, and none those trained on `law`.
         """
         terms, bias = (
-            self.terms(estimator(draws), weights, law, carried)
+            self.terms(estimator(draws), weights, law, state)
             for estimator in (Extrapolated, ExtrapolationBias)
         )
-        value, error, _ = Risk.of(terms - bias)
-        return Risk(value, math.hypot(error, bias.mean() / 2), exact=False)
+        with np.errstate(invalid="ignore"):
+            value, error, _ = Risk.of(terms - bias)
+            return terms - bias / 2, Risk(value, math.hypot(error, bias.mean() / 2), exact=False)
 
 
 def _terms(loss: BoundLoss, estimator: Estimator, chunk: Chunk, number: int) -> jax.Array:

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from ccsgd_jax._correction import check_options
 from ccsgd_jax._data import (
     BoundLoss,
+    Carried,
     Compiled,
     Constants,
     Dataset,
@@ -40,7 +41,7 @@ from ccsgd_jax._numerics import (
 )
 from ccsgd_jax._train._feeds import Feed, Finite, Stream
 from ccsgd_jax._train._judge import Judge
-from ccsgd_jax._train._model import Carried, Model
+from ccsgd_jax._train._model import Model
 from ccsgd_jax._train._report import Reporter
 from ccsgd_jax._train._result import Check, TrainResult
 from ccsgd_jax._train._runs import Trainer
@@ -178,12 +179,7 @@ def _feed(
     mesh: Mesh | None,
 ) -> Feed:
     devices, random = mesh.size if mesh else 1, generator(key)
-    is_leaf = jax.tree.structure(inputs).num_nodes == 1 and not hasattr(inputs, "__array__")
-    is_loader = (
-        is_leaf
-        and isinstance(inputs, Iterable)
-        and not isinstance(inputs, str | range | list | tuple)
-    )
+    is_loader = _is_loader(inputs)
     feed: Feed
     if is_loader or callable(inputs):
         if replace:
@@ -208,6 +204,12 @@ def _feed(
             "batch_size a multiple of the mesh's size."
         )
     return feed
+
+
+def _is_loader(inputs: Any) -> bool:
+    """Whether the inputs can be iterated over, but are no array and no container of arrays."""
+    is_data = hasattr(inputs, "__array__") or isinstance(inputs, str | range)
+    return isinstance(inputs, Iterable) and not is_data and jax.tree_util.all_leaves([inputs])
 
 
 def _bind(

@@ -37,7 +37,7 @@ def find_likelihood(
     loss: BoundLoss, weights: optax.Params, batch: Arrays, constants: Constants, law: TrueInputs
 ) -> Likelihood:
     encoding = law.encoding
-    if encoding.label is None and not encoding.responses:
+    if not encoding.used:
         return Likelihood.NONE
     totals = Compiled(_class_totals, loss)(weights, batch, constants, encoding)
     if totals is None:

@@ -110,7 +110,9 @@ class Judge:
         """Whether the loss oscillates too fast for bounded noise to give a finite variance."""
         load = Compiled(_frequency_load, self.loss)
         return (
-            self._oscillates and not load(model.weights, self.batch, self._constants(model)) < 0.5
+            self._oscillates
+            and not load(model.weights, self.batch, self.constants.carrying(state=model.state))
+            < 0.5
         )
 
     @functools.cached_property
@@ -164,21 +166,24 @@ class Judge:
         """The model's score on each group of held-out rows, or else its plain loss."""
         estimator = Plain() if plain else self.estimator
         law = None if isinstance(estimator, Plain | Unbiased) else self.law
-        return self.scorer.terms(estimator, model.weights, law, self._constants(model).carried)
+        if law and isinstance(estimator, Extrapolated):
+            return self.scorer.approximate(self.draws, model.weights, law, model.state)[0]
+        return self.scorer.terms(estimator, model.weights, law, model.state)
 
     def risk(self, model: Iterate, terms: np.ndarray) -> Risk:
         """The clean risk of a model with these `terms`."""
         if self.exact or not self.noisy or self.law is None:
             return Risk.of(terms, self.exact or not self.noisy)
-        return self.scorer.approximate_risk(
-            self.draws, model.weights, self.law, self._constants(model).carried
-        )
+        return self.scorer.approximate(self.draws, model.weights, self.law, model.state)[1]
 
     def metrics(self, model: Iterate) -> Any:
         """The mean of the loss's metrics over whole batches of held-out rows, as they are."""
         held_out, size = self.feed.held_out, self.feed.batch_size
         rows = np.arange(max(held_out.size // size, 1) * size).reshape(-1, size) % held_out.size
-        program, constants = Compiled(_metrics, self.loss), self._constants(model)
+        program, constants = (
+            Compiled(_metrics, self.loss),
+            self.constants.carrying(state=model.state),
+        )
         found = [
             program(model.weights, place(held_out.take(part), self.loss.mesh), constants)
             for part in rows
@@ -189,10 +194,6 @@ class Judge:
             return table.mean((0, 1) if table.shape[1:2] == (size,) else 0)
 
         return jax.tree.map(mean, *found)
-
-    def _constants(self, model: Iterate) -> Constants:
-        carried: Any = self.constants.carried
-        return self.constants._replace(carried=carried._replace(state=model.state))
 
 
 def key_words(random: np.random.Generator, mesh: Mesh | None) -> jax.Array:

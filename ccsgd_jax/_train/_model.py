@@ -9,18 +9,12 @@ import chex
 import jax
 import optax
 
+from ccsgd_jax._data import Carried
 from ccsgd_jax._numerics import is_key
 
 _STATE_REMEDY = (
     "Pass it as state=, take it in the loss as the argument `state`, and return (loss, new state)."
 )
-
-
-class Carried(NamedTuple):
-    """What a loss is given beside its parameters. The key is raw data, which any mesh can hold."""
-
-    state: chex.ArrayTree
-    key: jax.Array
 
 
 class Extras(NamedTuple):
@@ -89,10 +83,11 @@ class Model:
             loss, metrics = result if self.has_aux else (result, None)
             return loss, Extras(None, metrics)
         loss, (new, metrics) = result if self.has_aux else (result[0], (result[1], None))
-        if jax.tree.structure(new) != jax.tree.structure(state):
+        structures: Any = [jax.tree.structure(tree) for tree in (state, new)]
+        if structures[0] != structures[1]:
             raise ValueError(
-                f"The loss was given a state with the structure {jax.tree.structure(state)}, but "
-                f"returned {jax.tree.structure(new)}. Return the same structure, also when "
+                f"The loss was given a state with the structure {structures[0]}, but "
+                f"returned {structures[1]}. Return the same structure, also when "
                 "`training` is false."
             )
         return loss, Extras(jax.tree.map(_typed_like, new, state), metrics)

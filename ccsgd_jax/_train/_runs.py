@@ -15,8 +15,7 @@ from ccsgd_jax._numerics import generator
 from ccsgd_jax._train._candidates import Candidate, Method
 from ccsgd_jax._train._imputation import draw_by_likelihood, draw_by_mixture
 from ccsgd_jax._train._judge import Judge, key_words
-from ccsgd_jax._train._model import Carried
-from ccsgd_jax._train._selection import Choice, select
+from ccsgd_jax._train._selection import ENOUGH_ROWS, Choice, select
 from ccsgd_jax._train._steps import Gradient, Iterate, Progress, Stepper
 from ccsgd_jax._train._store import Store
 
@@ -61,7 +60,6 @@ class Trainer:
 
     Attributes:
         report: called at each check with the candidate and its scored model.
-        reference: the naive fit's terms, once it has been made.
         floor: the least score that is possible.
         steps: the steps in a whole run; for a stream, in the longest so far.
     """
@@ -72,7 +70,6 @@ class Trainer:
     report: Callable[[Candidate, Scored], None]
     epochs: int
     show_progress: bool
-    reference: np.ndarray | None = None
     floor: float = -math.inf
     steps: int = 0
 
@@ -114,7 +111,7 @@ class Trainer:
                 for candidate, run in due.items():
                     bar.set_postfix_str(f"score {self._check(candidate, run, step)}", refresh=False)
                     if run.setbacks >= _PATIENCE:
-                        self._end(active.pop(candidate))
+                        self._end(candidate, active.pop(candidate))
                 self.store.save({candidate.name: run for candidate, run in due.items()})
                 if not active:
                     return
@@ -122,7 +119,7 @@ class Trainer:
             if run.step < step:
                 self._check(candidate, run, step)
             self._weigh_latest(candidate, run)
-            self._end(run)
+            self._end(candidate, run)
         self.store.save({candidate.name: run for candidate, run in active.items()})
 
     def _block(
@@ -135,7 +132,7 @@ class Trainer:
             draw = Compiled(draw_by_mixture, judge.loss)
             if candidate.method == Method.LIKELIHOOD:
                 draw = Compiled(draw_by_likelihood, judge.loss, judge.likelihood)
-            constants = judge.constants._replace(carried=Carried(state, key))
+            constants = judge.constants.carrying(state=state, key=key)
             shifts = draw(Chunk(weights, batches, constants, judge.law, key))
         how = Gradient(
             candidate.growth,
@@ -182,12 +179,16 @@ class Trainer:
 
     def _choose(self, candidate: Candidate, contenders: list[Scored]) -> Choice:
         terms = [contender.terms for contender in contenders]
-        reference = terms[0] if self.reference is None else self.reference
-        return select(
-            terms, reference, -math.inf if candidate.method == Method.NAIVE else self.floor
-        )
+        floor = -math.inf if candidate.method == Method.NAIVE else self.floor
+        return select(terms, terms[0], floor, trusted=candidate.method == Method.EXACT)
 
     @staticmethod
-    def _end(run: Run) -> None:
+    def _end(candidate: Candidate, run: Run) -> None:
         assert run.progress is not None
+        if (
+            not candidate.decay
+            and candidate.method != Method.EXACT
+            and len(run.best.terms) >= ENOUGH_ROWS
+        ):
+            run.pick = run.best  # With nothing to hold it back, a later model is an overfitted one.
         run.skipped, run.progress, run.best = int(run.progress.skipped), None, run.pick

@@ -4,7 +4,6 @@ Each starts from the model chosen so far. Plain gradients find the features with
 and a corrected loss, which may be unbounded below, has its useful minimum next to theirs.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -53,9 +52,10 @@ def search(trainer: Trainer) -> Outcome:
         waiting = []
     first, *others = trainer.run(together, judge.start)
     naive = Entry(NAIVE, first.pick._replace(terms=judge.terms(first.pick.model)))
-    trainer.reference = naive.scored.terms
-    # Losses have no declared lower bound, but most are never negative.
-    trainer.floor = 0 if first.pick.terms.min() >= 0 else -math.inf
+    # Losses have no declared lower bound, but most are never negative. An approximate score may
+    # overshoot that by as much as it corrects.
+    if (plain := first.pick.terms).min() >= 0:
+        trainer.floor = 0 if judge.exact else -plain.mean()
     entries = [Entry(NAIVE, Scored(0, judge.start, judge.terms(judge.start))), naive]
     entries += [Entry(c, run.pick) for c, run in zip(together[1:], others, strict=True)]
     chosen = _best(entries, naive.scored.terms, trainer.floor)
@@ -77,7 +77,8 @@ def _best(entries: list[Entry], reference: np.ndarray, floor: float) -> Entry:
     others = [e for e in entries if e.candidate.method not in (Method.NAIVE, Method.EXACT)]
 
     def among(entries: list[Entry]) -> Choice:
-        return select([entry.scored.terms for entry in entries], reference, floor)
+        terms = [entry.scored.terms for entry in entries]
+        return select(terms, reference, floor, trusted=bool(exact))
 
     ranked = uncorrected + ([others[among(others).best]] if others else []) + exact
     return ranked[among(ranked).pick]

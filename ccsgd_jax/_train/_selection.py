@@ -20,7 +20,10 @@ class Choice(NamedTuple):
 
 @np.errstate(all="ignore")
 def select(
-    contenders: Sequence[np.ndarray], reference: np.ndarray, floor: float = -math.inf
+    contenders: Sequence[np.ndarray],
+    reference: np.ndarray,
+    floor: float = -math.inf,
+    trusted: bool = False,
 ) -> Choice:
     """Picks the last contender that is within one standard error of the best.
 
@@ -33,6 +36,8 @@ def select(
             unless all have one; then the first is.
         reference: the terms of a sound model.
         floor: the least score that is possible.
+        trusted: whether later contenders are known to be better in the long run. A difference of
+            a quarter of the reference's error then never counts, however significant it is.
     """
     usual = _error(reference)
 
@@ -47,7 +52,9 @@ def select(
     # Student's t widens the margin where the terms are few.
     margin = stdtrit(max(len(reference) - 1, 1), ndtr(1))
     for position in reversed(range(best + 1, len(contenders))):
-        error = min(_error(contenders[position] - contenders[best]), usual)
+        error = np.clip(
+            _error(contenders[position] - contenders[best]), usual / 4 if trusted else 0, usual
+        )
         if scores[position] < np.inf and scores[position] - scores[best] <= margin * np.nan_to_num(
             error, posinf=0
         ):

@@ -18,7 +18,7 @@ from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._correction import corrected_loss
 from ccsgd_jax._data import Arrays, BoundLoss, Constants, fingerprint, replicate
 from ccsgd_jax._numerics import as_key
-from ccsgd_jax._train._model import Carried, Extras
+from ccsgd_jax._train._model import Extras
 from ccsgd_jax._transform import CorrectionState
 from ccsgd_jax.rules import Rule
 
@@ -133,7 +133,7 @@ class Stepper:
     ) -> Progress:
         (weights, state), count = progress.latest, progress.average.steps
         key = jax.random.fold_in(key, count)
-        constants = constants._replace(carried=Carried(state, jax.random.key_data(key)))
+        constants = constants.carrying(state=state, key=jax.random.key_data(key))
 
         def objective(weights: optax.Params) -> tuple[jax.Array, Extras]:
             if how.growth is not None:

@@ -36,7 +36,7 @@ class Store:
             return
         digest = hashlib.blake2b(digest_size=16)
         for leaf in jax.tree.leaves(job):
-            digest.update(_as_bytes(leaf))
+            digest.update(_as_bytes(leaf).data)
         self._job = digest.hexdigest()
         if self.path.exists():
             self._load(self.path)
