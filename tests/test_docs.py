@@ -32,7 +32,9 @@ def test_page(page):
     "example", [e for e in EXAMPLES if e.stem != "quickstart"], ids=lambda e: e.stem
 )
 def test_example(example, capsys):
-    runpy.run_path(str(example), run_name="__main__")
+    names = runpy.run_path(str(example), run_name="__main__")
+    if example.stem.endswith("_privacy"):
+        assert names["errors"]["corrected"] < names["errors"]["naive"] / 2
     output = capsys.readouterr().out
     assert output
     assert not re.search(r"\bnan\b", output)

@@ -15,6 +15,9 @@ _CLEAN = (
     "If it acts only on columns without error, pass those in args, or as a separate leaf with None "
     "for its omega."
 )
+BY_DECONVOLUTION = (
+    "Or keep the loss as it is and use ccsgd.train, which trains it by deconvolution."
+)
 _KINKS = {
     "max min clamp": f"{_SMOOTH} For a floor or a ceiling, use jax.nn.softplus or jnp.logaddexp.",
     "abs sign": (
@@ -68,7 +71,9 @@ def not_analytic(dependence: Dependence) -> NotAnalyticError:
             "No analytic continuation of it is known here. Write it with sums, products, powers "
             "and elementary functions of jax.numpy."
         )
-    return NotAnalyticError(f"The loss applies {locate(dependence.culprit)}\n{cause} {_CLEAN}")
+    return NotAnalyticError(
+        f"The loss applies {locate(dependence.culprit)}\n{cause} {_CLEAN} {BY_DECONVOLUTION}"
+    )
 
 
 def needs_growth_control(dependence: Dependence) -> NotAnalyticError:

@@ -47,6 +47,19 @@ class TrueInputs(NamedTuple):
         keys = jax.random.split(key, count_rows(batch.inputs))
         return self._shifts(batch, lambda _, error, *rows: error.over_rows(draw, keys))
 
+    def errors(self, key: chex.PRNGKey, batch: Batch) -> list[jax.Array]:
+        """Fresh errors of the batch's own laws; Gaussian ones if a law cannot be sampled."""
+        noisy = [
+            pair for pair in zip(batch.laws, jax.tree.leaves(batch.inputs), strict=True) if pair[0]
+        ]
+        try:
+            keys = jax.random.split(key, len(noisy))
+            return [
+                law.sample(key, x.shape, x.dtype) for (law, x), key in zip(noisy, keys, strict=True)
+            ]  # type: ignore[union-attr]
+        except ValueError:
+            return self.noise(key, batch)
+
     @jax.default_matmul_precision("highest")
     @jax.numpy_rank_promotion("allow")
     @jax.numpy_dtype_promotion("standard")

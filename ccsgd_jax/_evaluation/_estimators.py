@@ -113,7 +113,7 @@ class ExtrapolationBias:
     def __call__(self, loss: BoundLoss, chunk: Chunk) -> jax.Array:
         def one(key: chex.PRNGKey) -> jax.Array:
             assert chunk.law is not None
-            draws = chunk.law.draw_shifts, chunk.law.noise, chunk.law.noise
+            draws = chunk.law.draw_shifts, chunk.law.errors, chunk.law.noise
             true, errors, partners = (
                 chunk.of_all_rows(loss, functools.partial(draw, jax.random.fold_in(key, number)))
                 for number, draw in enumerate(draws)

@@ -59,7 +59,7 @@ class Model:
     def __call__(self, first: tuple[Any, Carried], inputs: Any, *args: Any) -> tuple[Any, Extras]:
         params, (state, key) = first
         offered = {
-            "state": state,
+            "state": jax.tree.map(lambda leaf: leaf, state),  # Equinox and nnx use theirs up.
             "key": jax.random.wrap_key_data(key, impl="threefry2x32"),
             "training": self.training,
         }
