@@ -3,7 +3,7 @@
 from ccsgd_jax import bounds, losses, noise, rules, schedules, streaming
 from ccsgd_jax._averaging import averaged_params, polyak_average, step_weighted_average
 from ccsgd_jax._continuation import GrowthControl, NotAnalyticError
-from ccsgd_jax._correction import HeavyTailWarning, corrected_loss
+from ccsgd_jax._correction import HeavyTailWarning, RunawayWarning, corrected_loss
 from ccsgd_jax._evaluation import Report, Risk, check, clean_risk
 from ccsgd_jax._inference import FitError, FitResult, curve_fit, fit, glm
 from ccsgd_jax._train import TrainResult, train
@@ -17,6 +17,7 @@ __all__ = [
     "NotAnalyticError",
     "Report",
     "Risk",
+    "RunawayWarning",
     "TrainResult",
     "averaged_params",
     "bounds",

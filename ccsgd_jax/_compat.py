@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from jax.extend.core import (
     jaxprs_in_params,
     primitives,
 )
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 # Library functions, by the end of their file's path and their name, wherever they are installed.
 _NN, _SPECIAL = "jax/_src/nn/functions.py", "jax/_src/ops/special.py"
@@ -36,6 +36,7 @@ VARIANCE = {(file, "_compute_stats") for file in _FLAX} | {
 BATCH_NORM = {(file, "BatchNorm.__call__") for file in (*_FLAX, _BATCH_NORM)}
 NORMALISED = {(file, "_normalize") for file in _FLAX}
 NORMALISED.add((_BATCH_NORM, "BatchNorm.__call__.<locals>._norm"))
+UPDATES_NNX_STATE = {(_FLAX[1], "BatchNorm.__call__"), ("/nnx/rnglib.py", "RngStream.__call__")}
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
@@ -185,3 +186,35 @@ def is_later_in_chain() -> bool:
         if frame.f_code.co_filename == file and frame.f_locals.get("new_state"):
             return True
     return False
+
+
+def is_called_by(wrapper: Any) -> bool:
+    """Whether code inside this Optax class or function is on the call stack."""
+    frame, file = inspect.currentframe(), inspect.getfile(wrapper)
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_filename == file and code.co_qualname.startswith(f"{wrapper.__name__}."):
+            return True
+    return False
+
+
+def _lower_unless_exported(context: Any, flag: Any, *, action: Any) -> Any:
+    if context.module_context.lowering_parameters.for_export:
+        return [flag]
+    return mlir.lower_fun(action, multiple_results=False)(context, flag)
+
+
+def _batch_unless_exported(flags: Any, axes: Any, *, action: Any) -> tuple[jax.Array, int]:
+    return flags[0] & unless_exported(action, flags[0].any()), axes[0]
+
+
+_UNLESS_EXPORTED = Primitive("unless_exported")
+_UNLESS_EXPORTED.def_impl(lambda flag, *, action: action(flag))
+_UNLESS_EXPORTED.def_abstract_eval(lambda flag, *, action: flag)
+mlir.register_lowering(_UNLESS_EXPORTED, _lower_unless_exported)
+batching.primitive_batchers[_UNLESS_EXPORTED] = _batch_unless_exported
+
+
+def unless_exported(action: Callable[[jax.Array], jax.Array], flag: jax.Array) -> jax.Array:
+    """`action(flag)`, which returns the flag and may call the host. `jax.export` leaves it out."""
+    return _UNLESS_EXPORTED.bind(flag, action=action)

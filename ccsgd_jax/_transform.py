@@ -6,19 +6,24 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._correction import (
     SAME_STEP,
-    Estimate,
+    History,
     NoisyLoss,
     check_options,
     estimate,
     guard_incoming,
+    headroom,
     read_batch,
     require_first_in_chain,
+    require_outside,
+    warn_if_pending,
+    warn_once,
 )
 from ccsgd_jax._numerics import (
     as_key,
@@ -37,19 +42,26 @@ from ccsgd_jax.rules import Rule
 _MEMORY = 100
 # A pass over a larger matrix would be a noticeable share of a step.
 _WATCHED_IN_FULL = 4096
+# `CorrectionState.heavy_tailed` holds a share if its top bit is set, in steps of 1 / _WHOLE.
+_IS_SHARE, _WHOLE = np.uint32(2**31), 2**30
 
 
 class CorrectionState(NamedTuple):
     """The state of `complex_correction`: plain arrays, which any checkpoint format can hold.
 
+    A new field would make stored states unreadable, so two fields have a second use in the runs
+    that have no need of their first. Read them with `diagnostics`.
+
     Attributes:
         key: the two words of the random key.
         count: the steps taken, modulo 2³².
         loss: the running mean of the corrected loss, over finite steps.
-        controlled: the running share of steps at which growth control acted.
+        controlled: the running share of steps at which growth control acted. While the run is
+            `exact`, the running headroom of the loss over its floor instead.
         exact: whether every step so far was unbiased.
         nonfinite: how many steps had a loss or a gradient that was not finite.
-        heavy_tailed: how many steps had an infinite variance.
+        heavy_tailed: how many steps had an infinite variance. Under growth control, which does not
+            count them, the running share of the correction that was withheld instead.
     """
 
     key: jax.Array
@@ -59,6 +71,16 @@ class CorrectionState(NamedTuple):
     exact: jax.Array
     nonfinite: jax.Array
     heavy_tailed: jax.Array
+
+
+class _Readings(NamedTuple):
+    """What one step adds to the state. None marks a reading that this run does not take."""
+
+    loss: Any
+    controlled: Any
+    heavy_tailed: Any
+    applied: Any
+    headroom: Any
 
 
 def complex_correction(
@@ -110,6 +132,7 @@ def complex_correction(
     axes = () if axis_name is None else tuple(names)
 
     def init(params: optax.Params) -> CorrectionState:
+        require_outside(optax.MultiSteps)  # Its update would fail before it came to ours.
         return CorrectionState(
             key=jax.random.key_data(jax.random.fold_in(as_key(key), 0)),
             count=jnp.zeros((), jnp.uint32),
@@ -134,6 +157,7 @@ def complex_correction(
         loss_fn = default_loss if loss_fn is None else loss_fn
         _check_call(params, loss_fn, inputs, axis_name)
         assert loss_fn is not None
+        require_outside(optax.apply_if_finite)
         # The generator gives unrelated streams for different keys, so the count needs no hashing.
         step_key = from_words(state.key + jnp.array([0, 1], jnp.uint32) * state.count)
         if axes:
@@ -150,24 +174,31 @@ def complex_correction(
         def traced_at(trainable: optax.Params) -> NoisyLoss:
             return NoisyLoss(loss_fn, combine(trainable, fixed), batch._replace(inputs=varying))
 
-        def objective(trainable: optax.Params) -> tuple[jax.Array, Estimate]:
-            result = estimate(traced_at(trainable), rule, growth, step_key)
-            return result.loss, result
+        def objective(trainable: optax.Params) -> tuple[jax.Array, tuple[bool, int, _Readings]]:
+            traced = traced_at(trainable)
+            result = estimate(traced, rule, growth, step_key, _history(state))
+            readings = _Readings(
+                loss=result.loss if result.unblended is None else result.unblended,
+                controlled=result.controlled,
+                heavy_tailed=result.heavy_tailed,
+                applied=None if growth is None or not growth.gives_way else result.applied,
+                headroom=headroom(traced, result.loss) if result.exact else None,
+            )
+            return result.loss, (result.exact, traced.batch_size, readings)
 
         def plain_objective(trainable: optax.Params) -> tuple[jax.Array, float]:
             traced = traced_at(trainable)
             return traced.plain_loss(), traced.program.rounding
 
-        gradients, result = jax.grad(objective, has_aux=True)(trainable)
+        gradients, (exact, rows, readings) = jax.grad(objective, has_aux=True)(trainable)
         if jax.tree.leaves(updates):  # flax.nnx turns None into an empty State
             plain, precision = jax.grad(plain_objective, has_aux=True)(trainable)
             gradients = guard_incoming(gradients, updates, plain, precision, axes)
         elif updates is not SAME_STEP:
             require_first_in_chain()
-        readings = result.loss, result.controlled, result.heavy_tailed
         gradients, readings = _device_mean((gradients, readings), axes)
         zeros = jax.tree.map(lambda x: jnp.zeros_like(x) if is_array(x) else None, fixed)
-        return combine(gradients, zeros), _advance(state, gradients, result.exact, *readings)
+        return combine(gradients, zeros), _advance(state, gradients, exact, rows, readings)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -182,6 +213,8 @@ class Diagnostics(NamedTuple):
         controlled: the running share of steps at which some unit was over the cap.
         nonfinite: how many steps had a loss or a gradient that was not finite.
         heavy_tailed: how many steps oscillated too fast for bounded noise to give a variance.
+        applied: the running share of the correction that was applied. It is 1 unless growth
+            control gave way, and at 0 training is naive.
     """
 
     steps: jax.Array
@@ -190,6 +223,7 @@ class Diagnostics(NamedTuple):
     controlled: jax.Array
     nonfinite: jax.Array
     heavy_tailed: jax.Array
+    applied: jax.Array
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value!s}" for name, value in self._asdict().items())
@@ -198,23 +232,46 @@ class Diagnostics(NamedTuple):
 def diagnostics(state: optax.OptState) -> Diagnostics:
     """Reads the diagnostics from the state of an optimiser that holds `complex_correction`.
 
-    It computes nothing, and works under jit.
+    It works under jit.
 
     Examples:
         >>> import optax
         >>> import ccsgd_jax as ccsgd
         >>> opt = optax.chain(ccsgd.complex_correction(0.25), optax.sgd(0.1))
         >>> print(ccsgd.diagnostics(opt.init(1.0)))
-        steps=0, loss=0.0, exact=True, controlled=0.0, nonfinite=0, heavy_tailed=0
+        steps=0, loss=0.0, exact=True, controlled=0.0, nonfinite=0, heavy_tailed=0, applied=1.0
     """
     part = find_state(
         state,
         CorrectionState,
         "This state holds no complex_correction. Pass the state of a chain that starts with it.",
     )
+    warn_if_pending(part.controlled, part.count)
     return Diagnostics(
-        part.count, part.loss, part.exact, part.controlled, part.nonfinite, part.heavy_tailed
+        steps=part.count,
+        loss=part.loss,
+        exact=part.exact,
+        controlled=_controlled(part),
+        nonfinite=part.nonfinite,
+        heavy_tailed=_heavy_tailed(part),
+        applied=1 - _withheld(part),
     )
+
+
+def _controlled(state: CorrectionState) -> jax.Array:
+    return jnp.where(state.exact, 0, state.controlled)
+
+
+def _heavy_tailed(state: CorrectionState) -> jax.Array:
+    return jnp.where(state.heavy_tailed < _IS_SHARE, state.heavy_tailed, 0)
+
+
+def _withheld(state: CorrectionState) -> jax.Array:
+    return (jnp.maximum(state.heavy_tailed, _IS_SHARE) - _IS_SHARE).astype(jnp.float32) / _WHOLE
+
+
+def _history(state: CorrectionState) -> History:
+    return History(state.loss, _withheld(state), state.count.astype(jnp.float32))
 
 
 def _check_call(params: optax.Params, loss_fn: Any, inputs: chex.ArrayTree, axis_name: Any) -> None:
@@ -262,14 +319,9 @@ def _watched(gradient: jax.Array) -> jax.Array:
 
 @jax.numpy_dtype_promotion("standard")
 def _advance(
-    state: CorrectionState,
-    gradients: chex.ArrayTree,
-    exact: bool,
-    loss: Any,
-    controlled: Any,
-    heavy: Any,
+    state: CorrectionState, gradients: chex.ArrayTree, exact: bool, rows: int, readings: _Readings
 ) -> CorrectionState:
-    loss = lax.stop_gradient(loss).astype(jnp.float32)
+    loss = lax.stop_gradient(readings.loss).astype(jnp.float32)
     watched = map(_watched, jax.tree.leaves(gradients))
     finite = jnp.isfinite(sum((jnp.sum(part.real, dtype=jnp.float32) for part in watched), loss))
     share = 1 / jnp.clip(state.count - state.nonfinite + 1, 1, _MEMORY).astype(jnp.float32)
@@ -277,12 +329,22 @@ def _advance(
     def follow(mean: jax.Array, value: Any) -> jax.Array:
         return jnp.where(finite, mean + share * (value - mean), mean)
 
+    controlled = follow(_controlled(state), readings.controlled > 0)
+    if readings.headroom is not None:
+        running = jnp.where(state.exact, follow(state.controlled, readings.headroom), 0)
+        if rows > 1:  # A call to the host makes a loop over single rows many times slower.
+            running = warn_once(state.controlled, running, state.count)
+        controlled = jnp.where(state.exact, running, controlled)
+    heavy_tailed = _heavy_tailed(state) + (readings.heavy_tailed > 0)
+    if readings.applied is not None:
+        withheld = follow(_withheld(state), 1 - jnp.float32(readings.applied))
+        heavy_tailed = _IS_SHARE + (_WHOLE * withheld).astype(jnp.uint32)
     return CorrectionState(
         key=state.key,
         count=state.count + 1,
         loss=follow(state.loss, loss),
-        controlled=follow(state.controlled, controlled > 0),
+        controlled=controlled,
         exact=state.exact & exact,
         nonfinite=state.nonfinite + ~finite,
-        heavy_tailed=state.heavy_tailed + (heavy > 0),
+        heavy_tailed=heavy_tailed,
     )

@@ -216,6 +216,49 @@ def test_state_that_a_loss_changes_must_be_returned(nnx):
     assert model.layers[1].rngs.count[...] == 1
 
 
+def test_nnx_transformations_take_the_key_by_name(nnx):
+    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+    wavy = lambda model, x, y: (model(jnp.sin(x))[:, 0] - y) ** 2
+    loss = ccsgd.corrected_loss(wavy, OMEGA, rule=rules.MonteCarlo(1))
+    step = nnx.jit(lambda model, key: nnx.value_and_grad(loss)(model, W, Y, key=key))
+    by_closure = nnx.jit(nnx.value_and_grad(lambda model: loss(model, W, Y, key=1)))(model)
+    assert_close(step(model, 1), by_closure)
+    assert step(model, 2)[0] != by_closure[0]
+    with pytest.raises(TypeError, match="key"):
+        nnx.grad(loss)(model, W, Y)
+
+
+@pytest.mark.parametrize("layer", ["BatchNorm", "Dropout"])
+def test_state_that_a_merged_nnx_model_would_lose_is_an_error(layer, nnx):
+    stateful = getattr(nnx, layer)({"BatchNorm": 3, "Dropout": 0.5}[layer], rngs=nnx.Rngs(0))
+    model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), stateful)
+
+    def trace_update():
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        loss = lambda params, x, rest: nnx.merge(graph, params, rest)(x) ** 2
+        opt = ccsgd.complex_correction(OMEGA, loss_fn=loss, growth=ccsgd.GrowthControl())
+        jax.eval_shape(lambda: opt.update(None, opt.init(params), params, inputs=W, args=(rest,)))
+
+    with pytest.raises(ValueError, match="has_aux=True"):
+        trace_update()
+    model.eval()
+    trace_update()
+
+
+def test_nnx_dropout_may_take_its_key_from_the_arguments(nnx):
+    dropout = nnx.Dropout(0.5)
+    loss_fn = lambda p, x, key: (dropout(x, rngs=nnx.Rngs(dropout=key)) @ p) ** 2
+    loss = jax.jit(ccsgd.corrected_loss(loss_fn, OMEGA))
+    first, second = (loss(START["kernel"], W, jax.random.key(seed), key=0) for seed in (0, 1))
+    assert first != second
+
+
+@pytest.mark.parametrize("wrapper", [optax.MultiSteps, optax.apply_if_finite])
+def test_a_wrapper_around_the_whole_chain_is_an_error(wrapper):
+    with pytest.raises(ValueError, match=f"wrap only what follows.*{wrapper.__name__}"):
+        descend(wrapper(corrected(), 2), **BATCH)
+
+
 def test_a_modules_floats_are_not_trained():
     model = eqx.nn.Sequential(
         [eqx.nn.Linear(3, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5, inference=True)]

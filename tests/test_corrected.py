@@ -234,7 +234,7 @@ def test_diagnostics():
     for y in (Y * np.nan, Y * 1.0, Y * 0.0):
         state = step(state, y)
     losses = [np.mean((W @ THETA - y) ** 2) / 2 - THETA @ THETA / 4 for y in (Y, 0)]
-    assert ccsgd.diagnostics(state) == (3, pytest.approx(np.mean(losses)), True, 0, 1, 0)
+    assert ccsgd.diagnostics(state) == (3, pytest.approx(np.mean(losses)), True, 0, 1, 0, 1)
 
 
 @pytest.mark.parametrize(

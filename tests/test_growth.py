@@ -56,7 +56,7 @@ def test_control_is_free_of_the_scales_of_loss_and_inputs(loss_power, offset, in
 def test_the_penalty_does_not_grow_with_the_number_of_nodes():
     def penalty(draws):
         def gradient(strength):
-            growth = GrowthControl(cap=0.05, strength=strength)
+            growth = GrowthControl(cap=0.05, strength=strength, gives_way=False)
             sines = lambda a, x: jnp.sin(x[:, None] * a).sum(1) ** 2
             loss = ccsgd.corrected_loss(sines, 0.1, rule=rules.MonteCarlo(draws), growth=growth)
             return jax.grad(loss)(jnp.linspace(1, 2, 5), W[:1000, 0], key=0).sum()

@@ -69,7 +69,7 @@ def advance(optimizer, carry, steps):
 def readings(case, params, state):
     """What a user can read from a run, by name."""
     found = {"params": params, "average": ccsgd.averaged_params(state)}
-    found["diagnostics"] = ccsgd.diagnostics(state)
+    found["diagnostics"] = ccsgd.diagnostics(state)[:6]  # the fields of that version
     if case.startswith(("plug_in", "random_scaling")):
         for of in ("average", "last") if case == "plug_in" else ("average",):
             result = ccsgd.streaming.intervals(state, of=of)
@@ -102,6 +102,7 @@ def test_a_stored_state_is_whole_and_resumes(case):
     # The two are equal, so one run stands for both.
     jax.tree.map(np.testing.assert_array_equal, pickled, packed)
     assert ccsgd.diagnostics(pickled[1]).steps == SAVED_AT
+    assert ccsgd.diagnostics(pickled[1]).applied == 1
 
     found = readings(case, *advance(optimizer, pickled, slice(SAVED_AT, None)))
     with np.load(FOLDER / f"{case}.npz") as expected:
@@ -113,6 +114,16 @@ def test_a_stored_state_is_whole_and_resumes(case):
                 assert (found[name] < 1.5 * expected[name]).all()
             else:
                 np.testing.assert_allclose(found[name], expected[name], rtol=1e-4, err_msg=name)
+
+
+def test_a_stored_state_resumes_under_growth_control():
+    correction = ccsgd.complex_correction(9 * OMEGA, loss_fn=squares, growth=ccsgd.GrowthControl())
+    optimizer = optax.chain(correction, optax.adam(0.02), ccsgd.polyak_average())
+    stored = (FOLDER / "polyak_average.msgpack").read_bytes()
+    opened = serialization.from_bytes((START, optimizer.init(START)), stored)
+    found = ccsgd.diagnostics(advance(optimizer, opened, slice(SAVED_AT, None))[1])
+    assert (found.steps, found.exact, found.heavy_tailed) == (STEPS, False, 0)
+    assert 0 < found.applied < 0.99
 
 
 if __name__ == "__main__":

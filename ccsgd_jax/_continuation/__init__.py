@@ -2,6 +2,7 @@
 
 from ccsgd_jax._continuation._bottleneck import Bottleneck, narrowest
 from ccsgd_jax._continuation._dependence import Dependence, Kind, RowMixing
+from ccsgd_jax._continuation._floor import apparent_floor, proven_floor
 from ccsgd_jax._continuation._graph import Program
 from ccsgd_jax._continuation._growth import GrowthControl
 from ccsgd_jax._continuation._idioms import alters_gradient, is_batch_statistic

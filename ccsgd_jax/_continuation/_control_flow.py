@@ -53,6 +53,10 @@ def add_call(
     """Adds an equation whose paired rule runs `bodies`."""
     step = Step(eqn.primitive.name, inputs, functools.partial(bind, eqn), pairs)
     step.needs_plain = any(body.needs_plain for body in bodies)
+    step.is_layer = any(inner.is_layer for body in bodies for inner in body.steps)
+    last = [inner for body in bodies for inner in body.last_steps]
+    step.is_controlled = any(inner.is_controlled for inner in last)
+    step.is_product = any(inner.is_product for inner in last)
     step.has_effect = any(inner.has_effect for body in bodies for inner in body.steps)
     step.work = repeats * sum(body.work for body in bodies)
     step.footprint = repeats * sum(body.footprint for body in bodies)

@@ -43,6 +43,10 @@ class Step:
         outputs: its results.
         linear: whether it is a plain, real linear map of its noisy operands.
         needs_plain: whether its growth control reads `Pair.plain`.
+        is_layer: whether it applies a matrix of weights, which can make up for smaller arguments
+            of the nonlinearities before it.
+        is_controlled: whether it ends in a nonlinearity that growth control watches.
+        is_product: whether it ends in a product of noisy values.
         has_effect: whether it runs even if nothing reads its results.
         work: its rough cost in multiplications, beyond writing its results.
         footprint: how many numbers it holds, beyond its results.
@@ -56,6 +60,9 @@ class Step:
     outputs: list[GraphNode] = dataclasses.field(default_factory=list)
     linear: bool = False
     needs_plain: bool = False
+    is_layer: bool = False
+    is_controlled: bool = False
+    is_product: bool = False
     has_effect: bool = False
     work: float = 0
     footprint: int = 0
@@ -117,6 +124,18 @@ class Program:
         return any(step.needs_plain for step in self.steps)
 
     @functools.cached_property
+    def last_steps(self) -> set[Step]:
+        """The steps whose results pass through no further layer."""
+        hidden: set[GraphNode] = set()
+        last = set()
+        for step in reversed(self.steps):
+            if hidden.isdisjoint(step.outputs):
+                last.add(step)
+            if step.is_layer or step not in last:
+                hidden.update(step.inputs)
+        return last
+
+    @functools.cached_property
     def footprint(self) -> int:
         """How many numbers the noisy path holds."""
         inputs = sum(node.size for node in self.inputs if node.dependence and node in self.read)
@@ -136,8 +155,10 @@ class Program:
         def read(node: GraphNode) -> Any:
             return known.get(node, node.value)
 
+        pushing = dataclasses.replace(mode, pushes=True)
         for step in self.steps:
-            results = step.run(mode, [read(node) for node in step.inputs])
+            own = mode if mode.pushes or step in self.last_steps else pushing
+            results = step.run(own, [read(node) for node in step.inputs])
             for node, result in zip(step.outputs, results, strict=True):
                 known.setdefault(node, result)
         return [read(node) for node in self.outputs]

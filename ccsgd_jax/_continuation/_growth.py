@@ -35,10 +35,19 @@ class GrowthControl:
     layer. So the scales of the loss and of the inputs do not matter, and the cap adapts: a unit
     goes past it as far as the data's pull on that unit stands out from the gradient's noise.
 
+    The correction also gives way, so that it does no harm where it cannot work:
+
+    - A nonlinearity after the last layer, such as the softmax, is not pushed back, since the model
+      may need to be sharp there. V shrinks instead, until that nonlinearity is at its cap.
+    - Where the corrected loss is lower than any real inputs could make it, the plain gradient
+      replaces a part of the corrected one, or all of it.
+
     Args:
         cap: the RMS at which the penalty starts, as a share of the reach. It may be traced.
         clamp: the largest argument, as a share of the reach; below 1.
         strength: the penalty's gradient at twice the cap, relative to the loss's. It may be traced.
+        gives_way: False applies the whole correction always, and the penalty at every
+            nonlinearity. Training can then run away, so watch held-out rows.
 
     Examples:
         >>> import ccsgd_jax as ccsgd
@@ -48,6 +57,7 @@ class GrowthControl:
     cap: ArrayLike = 0.35
     clamp: float = 0.7
     strength: ArrayLike = 0.3
+    gives_way: bool = True
 
     def __post_init__(self) -> None:
         for name in ("cap", "clamp", "strength"):
@@ -63,18 +73,21 @@ class GrowthControl:
     @classmethod
     def open(cls) -> "GrowthControl":
         """No penalty and no clamp: the textbook method, with no promise that it converges."""
-        return cls(cap=math.inf, clamp=math.inf)
+        return cls(cap=math.inf, clamp=math.inf, gives_way=False)
 
     @property
     def is_open(self) -> bool:
         return math.isinf(self.clamp) and isinstance(self.cap, float) and math.isinf(self.cap)
 
-    def tree_flatten(self) -> tuple[tuple[ArrayLike, ...], float]:
-        return (() if self.is_open else (self.cap, self.strength)), self.clamp
+    def tree_flatten(self) -> tuple[tuple[ArrayLike, ...], tuple[float, bool]]:
+        return (() if self.is_open else (self.cap, self.strength)), (self.clamp, self.gives_way)
 
     @classmethod
-    def tree_unflatten(cls, clamp: float, leaves: tuple[ArrayLike, ...]) -> "GrowthControl":
-        return cls(leaves[0], clamp, leaves[1]) if leaves else cls.open()
+    def tree_unflatten(
+        cls, static: tuple[float, bool], leaves: tuple[ArrayLike, ...]
+    ) -> "GrowthControl":
+        clamp, gives_way = static
+        return cls(leaves[0], clamp, leaves[1], gives_way) if leaves else cls.open()
 
 
 def _mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -139,3 +152,13 @@ def restrain(
     stiffness = lax.stop_gradient(jnp.where(over, stiffness, 0)).astype(offset.dtype)
     clamped = _clamped(offset, stiffness, growth.clamp * reach, growth.clamp * room, units)
     return clamped, jnp.mean(over, dtype=jnp.float32)
+
+
+def clamp_only(
+    offset: jax.Array, reach: float, growth: GrowthControl, node_size: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """Applies the clamp alone. Also returns the RMS of `offset` in caps if that is over 1, or 0."""
+    size = jnp.sqrt(jnp.mean(jnp.square(lax.stop_gradient(offset))))
+    caps = lax.stop_gradient(size / (jnp.asarray(growth.cap) * reach * node_size))
+    limit = growth.clamp * reach
+    return jnp.clip(offset, -limit, limit), jnp.where(caps > 1, caps, 0).astype(jnp.float32)

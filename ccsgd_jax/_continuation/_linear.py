@@ -68,6 +68,14 @@ def _work(eqn: JaxprEqn) -> float:
     return 0
 
 
+def _is_layer(eqn: JaxprEqn) -> bool:
+    """Whether a product shares a matrix among the rows. Labels and row weights are not shared."""
+    if eqn.primitive.name == "dot_general":
+        batch_axes, _ = eqn.params["dimension_numbers"][1]
+        return not batch_axes and array_type(eqn.outvars[0]).ndim > 0
+    return eqn.primitive.name == "conv_general_dilated"
+
+
 def imaginary_parts(eqn: JaxprEqn, operands: Sequence[Any], linear: Sequence[int]) -> list[Any]:
     name = eqn.primitive.name
     pairs = [x for x in operands if isinstance(x, Pair)]
@@ -129,6 +137,7 @@ def linear_step(
     name = eqn.primitive.name
     step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=_work(eqn))
     is_real = jnp.issubdtype(array_type(eqn.outvars[0]).dtype, jnp.floating)
+    step.is_layer = _is_layer(eqn)
     step.linear = is_real and name not in {"stop_gradient", *COLLECTIVES}
     return step, dataclasses.replace(
         dependence, true_gradient=False
@@ -164,4 +173,5 @@ def product_step(eqn: JaxprEqn, inputs: list[GraphNode]) -> tuple[Step, Dependen
 
     name = eqn.primitive.name
     step = Step(name, inputs, lambda operands: bind(eqn, operands), pairs, work=2 * _work(eqn))
+    step.is_product = True
     return step, dependence.with_rows(RowMixing.SUMMED) if summed else dependence

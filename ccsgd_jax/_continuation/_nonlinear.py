@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from ccsgd_jax._compat import magnitude
 from ccsgd_jax._continuation._dependence import Culprit, Dependence, Kind
 from ccsgd_jax._continuation._functions import FUNCTIONS, Danger
 from ccsgd_jax._continuation._graph import GraphNode, Step
-from ccsgd_jax._continuation._growth import restrain
+from ccsgd_jax._continuation._growth import clamp_only, restrain
 from ccsgd_jax._continuation._origin import Origin
 from ccsgd_jax._continuation._pairs import Mode, Pair
 
@@ -32,12 +32,15 @@ class _Site(NamedTuple):
 def _control(
     site: _Site, mode: Mode, a: jax.Array, b: jax.Array, observed: jax.Array | None
 ) -> tuple:
-    """The argument under growth control, and the share of units over the cap."""
+    """The argument under growth control, and its `Pair.over_cap`."""
     assert mode.growth is not None
     reach = FUNCTIONS[site.name].reach
-    settings = (reach, mode.growth, mode.node_size, site.rows, site.affine)
+    settings: dict[str, Any] = {"reach": reach, "growth": mode.growth, "node_size": mode.node_size}
+    hold = functools.partial(clamp_only, **settings)
+    if mode.pushes:
+        hold = functools.partial(restrain, **settings, row_axis=site.rows, affine=site.affine)
     if site.danger == Danger.IMAGINARY:
-        return a, *restrain(b, *settings)
+        return a, *hold(b)
     assert observed is not None
     observed, unit = observed.astype(a.dtype), jnp.ones((), a.dtype)
     if site.danger == Danger.RELATIVE:
@@ -47,13 +50,13 @@ def _control(
     finite = jnp.isfinite(observed)
     shift, turn = jnp.where(finite, a - observed, 0) / unit, b / unit
     limit = mode.growth.clamp * reach
-    held_turn, over = restrain(turn, *settings)
+    held_turn, over = hold(turn)
     held_shift = jnp.clip(shift, -limit, limit)
     if site.danger == Danger.RELATIVE and not site.name.startswith("log"):
         # Past the clamp, a divisor grows with the excess. Otherwise a layer whose variance nearly
         # vanishes would put out huge values, which a network learns to exploit.
         excess = 2 * jax.nn.relu(abs(shift) - limit) + jax.nn.relu(abs(turn) - limit)
-        held_shift = restrain(shift, *settings)[0] + excess
+        held_shift = hold(shift)[0] + excess
     return jnp.where(finite, observed + unit * held_shift, a), unit * held_turn, over
 
 
@@ -98,4 +101,5 @@ def function_step(
 
     step = Step(name, [x], lambda operands: [function.plain(*operands)], pairs)
     step.needs_plain, step.work = needs_plain, _FUNCTION_COST * x.size
+    step.is_controlled = controlled
     return step, dependence

@@ -19,7 +19,8 @@ class Pair(NamedTuple):
         im: the imaginary part.
         plain: the value at the observed inputs, carried only where growth control needs it.
         over_cap: under growth control, the largest share of any earlier nonlinearity's units
-            that is over the cap.
+            that is over the cap. A nonlinearity that is not pushed back gives instead how many
+            times its cap it has reached, if that is more than 1.
         frequency: in a probe, for each entry, a bound on how fast it oscillates as the inputs move
             along their imaginary part. None stands for 0.
     """
@@ -42,6 +43,7 @@ class Mode:
         row_weights: a factor for each row's term, applied where the rows are summed.
         carries_plain: whether pairs carry `plain`.
         probes_frequency: whether pairs carry `frequency`.
+        pushes: whether growth control's penalty acts after the last layer too.
     """
 
     growth: GrowthControl | None = None
@@ -49,6 +51,7 @@ class Mode:
     row_weights: jax.Array | None = None
     carries_plain: bool = dataclasses.field(default=False, metadata={"static": True})
     probes_frequency: bool = dataclasses.field(default=False, metadata={"static": True})
+    pushes: bool = dataclasses.field(default=True, metadata={"static": True})
 
     def pair(self, value: Any) -> Pair:
         """`value` with every field that this mode uses, as loops and branches require."""

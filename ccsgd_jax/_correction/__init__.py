@@ -9,10 +9,13 @@ from ccsgd_jax._correction._corrected_loss import (
     default_rule,
     estimate,
 )
+from ccsgd_jax._correction._giving_way import History
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
 from ccsgd_jax._correction._passed_gradients import (
     SAME_STEP,
     guard_incoming,
     require_first_in_chain,
+    require_outside,
 )
+from ccsgd_jax._correction._runaway import RunawayWarning, headroom, warn_if_pending, warn_once
 from ccsgd_jax._correction._tails import HeavyTailWarning, frequency_load

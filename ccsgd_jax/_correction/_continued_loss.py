@@ -14,12 +14,20 @@ from ccsgd_jax.rules import Node
 class ContinuedLoss:
     """Evaluates `loss` at the nodes of a rule that has `total` of them.
 
+    With a `share`, V shrinks so that only that share of the error's variance is corrected.
+
     Attributes:
         program: what each node is put through.
     """
 
-    def __init__(self, loss: NoisyLoss, growth: GrowthControl | None, total: int = 1) -> None:
-        self.loss, self.total, self.program = loss, total, loss.program
+    def __init__(
+        self,
+        loss: NoisyLoss,
+        growth: GrowthControl | None,
+        total: int = 1,
+        share: jax.Array | None = None,
+    ) -> None:
+        self.loss, self.total, self.program, self._share = loss, total, loss.program, share
         self.growth = None if growth is None or growth.is_open else growth
         if cut := loss.bottleneck:
             self.program = cut.tail
@@ -32,6 +40,8 @@ class ContinuedLoss:
         loss = self.loss
 
         def paired(x: jax.Array, real: Any, imaginary: Any) -> Pair:
+            if self._share is not None:
+                imaginary = imaginary * jnp.sqrt(self._share).astype(imaginary.dtype)
             return Pair(
                 x if real is None else x + real, imaginary, x if self._carries_plain else None
             )
@@ -51,7 +61,8 @@ class ContinuedLoss:
         weight, row_weights = jnp.asarray(node.weight), None
         if self.loss.space.rows > 1 and weight.ndim:
             weight, row_weights = jnp.asarray(1 / self.total), weight * self.total
-        mode = Mode(self.growth, node.size, row_weights, self._carries_plain)
+        pushes = not (self.growth and self.growth.gives_way)
+        mode = Mode(self.growth, node.size, row_weights, self._carries_plain, pushes=pushes)
         (value,) = self.program(mode, operands)
         if self.loss.dependence.rows >= 0:
             value = mode.weigh(value, self.loss.dependence.rows)

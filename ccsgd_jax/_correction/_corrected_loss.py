@@ -12,6 +12,7 @@ from jax import lax
 from ccsgd_jax._continuation import (
     GrowthControl,
     Kind,
+    Mode,
     NotAnalyticError,
     locate,
     needs_growth_control,
@@ -20,12 +21,22 @@ from ccsgd_jax._correction._batch import read_batch
 from ccsgd_jax._correction._chunks import Reading
 from ccsgd_jax._correction._continued_loss import ContinuedLoss
 from ccsgd_jax._correction._estimator import mean_over_partner
+from ccsgd_jax._correction._giving_way import (
+    History,
+    can_fall_without_limit,
+    share_above_floor,
+    share_within_cap,
+)
+from ccsgd_jax._correction._keyword import accepts_key_by_position
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
 from ccsgd_jax._correction._tails import check_tails
 from ccsgd_jax._correction._zero_variance import derivative_at_zero
 from ccsgd_jax._numerics import as_key
 from ccsgd_jax.noise import as_laws
 from ccsgd_jax.rules import LARGEST_DEGREE, MonteCarlo, Rule, choose
+
+# Folded into the key for the trial draw. No rule has this many nodes.
+_TRIAL = 2**31 - 2
 
 
 class Estimate(NamedTuple):
@@ -34,14 +45,25 @@ class Estimate(NamedTuple):
     Attributes:
         loss: the mean over rows.
         exact: whether its gradient is unbiased for the clean one.
-        controlled: the largest share of a nonlinearity's units that is over the cap.
+        controlled: positive if some nonlinearity is over its cap.
         heavy_tailed: whether its variance is infinite.
+        variance_share: the share of the error's variance that is corrected, if V may shrink.
+        weight: the weight in `loss` of the corrected loss; the plain loss has the rest.
+        unblended: that corrected loss, if the weight may be under 1.
     """
 
     loss: jax.Array
     exact: bool
     controlled: jax.Array | float = 0.0
     heavy_tailed: jax.Array | bool = False
+    variance_share: jax.Array | None = None
+    weight: jax.Array | float = 1.0
+    unblended: jax.Array | None = None
+
+    @property
+    def applied(self) -> jax.Array | float:
+        """How much of the correction `loss` has."""
+        return self.weight * (1.0 if self.variance_share is None else self.variance_share)
 
 
 def corrected_loss(
@@ -85,17 +107,21 @@ def corrected_loss(
     check_options(rule, growth)
     laws = as_laws(omega)
 
+    @accepts_key_by_position
     def corrected(params: optax.Params, inputs: chex.ArrayTree, *args: Any, key: Any) -> Any:
         traced = NoisyLoss(loss_fn, params, read_batch(laws, inputs, args), has_aux)
         key = as_key(key)
         for axis in traced.device_axes:
             key = jax.random.fold_in(key, lax.axis_index(axis))
-        loss = estimate(traced, rule, growth, key).loss
+        result = estimate(traced, rule, growth, key)
         statistics = []
         if traced.statistics.outputs:
             node = MonteCarlo(1).nodes(traced.space, key).at(jnp.zeros((), jnp.int32))
-            statistics = ContinuedLoss(traced, growth).statistics(node)
-        return (loss, traced.aux(statistics)) if has_aux else loss
+            statistics = ContinuedLoss(traced, growth, 1, result.variance_share).statistics(node)
+            if result.unblended is not None:
+                pairs = zip(statistics, traced.statistics(Mode(), traced.values), strict=True)
+                statistics = [_blend(result.weight, *pair) for pair in pairs]
+        return (result.loss, traced.aux(statistics)) if has_aux else result.loss
 
     return corrected
 
@@ -124,7 +150,11 @@ def default_rule(traced: NoisyLoss) -> Rule:
 @jax.numpy_rank_promotion("allow")
 @jax.numpy_dtype_promotion("standard")
 def estimate(
-    traced: NoisyLoss, rule: Rule | None, growth: GrowthControl | None, key: jax.Array
+    traced: NoisyLoss,
+    rule: Rule | None,
+    growth: GrowthControl | None,
+    key: jax.Array,
+    history: History | None = None,
 ) -> Estimate:
     """Evaluates the corrected loss, or refuses to."""
     if not traced.sources:
@@ -134,9 +164,12 @@ def estimate(
     if growth is None and not exact:
         raise needs_growth_control(traced.dependence)
     nodes = (rule or default_rule(traced)).nodes(traced.space, key)
+    gives_way, share = False, None
+    if growth is not None and growth.gives_way and not growth.is_open:
+        gives_way, share = True, share_within_cap(traced, growth, jax.random.fold_in(key, _TRIAL))
 
     def mean(traced: NoisyLoss) -> Reading:
-        return mean_over_partner(ContinuedLoss(traced, growth, nodes.total), nodes)
+        return mean_over_partner(ContinuedLoss(traced, growth, nodes.total, share), nodes)
 
     loss, controlled = mean(traced)
     heavy_tailed: Any = False
@@ -144,8 +177,22 @@ def estimate(
         loss += derivative_at_zero(traced, source, lambda moved: mean(moved)[0], loss, key)
     if exact and growth is None and (watched := check_tails(traced, nodes.random)):
         loss, heavy_tailed = loss * watched[0], watched[1]
+    if share is not None:
+        controlled = jnp.maximum(controlled, 1 - share)
+    weight: Any = 1.0
+    unblended = None
+    if gives_way and can_fall_without_limit(traced):
+        unblended, plain = loss, traced.plain_loss()
+        weight = share_above_floor(traced, unblended, plain, history)
+        loss = _blend(weight, unblended, plain)
     loss = loss.astype(traced.program.outputs[0].aval.dtype)
-    return Estimate(loss, exact and nodes.unbiased and growth is None, controlled, heavy_tailed)
+    exact = exact and nodes.unbiased and growth is None
+    return Estimate(loss, exact, controlled, heavy_tailed, share, weight, unblended)
+
+
+@jax.numpy_dtype_promotion("standard")
+def _blend(weight: Any, corrected: jax.Array, plain: jax.Array) -> jax.Array:
+    return (weight * corrected + (1 - weight) * plain).astype(corrected.dtype)
 
 
 def _require_partner(traced: NoisyLoss) -> None:

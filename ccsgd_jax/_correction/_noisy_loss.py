@@ -80,6 +80,12 @@ class NoisyLoss(TracedLoss):
         other.values[position] += shift.astype(self.values[position].dtype)
         return other
 
+    def without_gradient(self) -> Self:
+        """The same loss, as a constant to differentiation."""
+        other = copy.copy(self)
+        other.values = jax.lax.stop_gradient(self.values)
+        return other
+
     def zero_blocks(self) -> list[jax.Array]:
         """A (rows, width) array of variables for each source, on the devices of its rows."""
         blocks = []

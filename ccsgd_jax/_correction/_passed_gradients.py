@@ -1,13 +1,14 @@
 """Makes sure that nothing which comes before the correction in a chain is dropped."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ccsgd_jax._compat import is_later_in_chain
+from ccsgd_jax._compat import is_called_by, is_later_in_chain
 from ccsgd_jax._numerics import guard, is_none
 
 _REMEDY = (
@@ -24,6 +25,18 @@ def require_first_in_chain() -> None:
         raise ValueError(
             "Another transformation comes before complex_correction. It is given no gradient, "
             f"so its effect would be dropped. {_REMEDY}."
+        )
+
+
+def require_outside(wrapper: Any) -> None:
+    """Refuses a wrapper that acts on incoming gradients, which the correction never reads."""
+    if is_called_by(wrapper):
+        name = f"optax.{wrapper.__name__}"
+        raise ValueError(
+            f"{name} is wrapped around complex_correction, so it would never see the corrected "
+            "gradient. Put complex_correction first, and wrap only what follows: "
+            f"optax.chain(complex_correction(...), {name}(optax.adam(...), ...)). Or leave it out "
+            "of the chain, and pass the gradient of corrected_loss."
         )
 
 

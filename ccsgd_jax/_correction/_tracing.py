@@ -21,6 +21,7 @@ from ccsgd_jax._continuation import (
     not_analytic,
 )
 from ccsgd_jax._correction._batch import Batch, call_loss
+from ccsgd_jax._correction._lost_state import refuse_changed_arguments, refuse_dropped_updates
 from ccsgd_jax._numerics import is_array, is_float, is_opaque
 from ccsgd_jax.noise import Component
 
@@ -75,11 +76,12 @@ class TracedLoss:
             modules = jax.tree.leaves((theta, rest), is_leaf=is_opaque)
             loss, aux = call_loss(loss_fn, theta, x, rest, has_aux)
             returned, self._aux_structure = jax.tree.flatten(aux)
-            _refuse_lost_state(jax.tree.leaves(modules), [*before, *returned])
+            refuse_changed_arguments(jax.tree.leaves(modules), [*before, *returned])
             self._aux_leaves = [_ARRAY if is_array(leaf) else leaf for leaf in returned]
             return [loss, *filter(is_array, returned)]
 
         self.jaxpr = jax.make_jaxpr(flat_loss)(*self.values)
+        refuse_dropped_updates(self.jaxpr)
         dependences = [
             Dependence(rows=0 if x.ndim else RowMixing.MIXED) if components.get(index) else None
             for index, x in zip(traced, self.values, strict=True)
@@ -129,17 +131,6 @@ class TracedLoss:
         )
         leaves = [next(arrays) if leaf is _ARRAY else leaf for leaf in self._aux_leaves]
         return self._aux_structure.unflatten(leaves)
-
-
-def _refuse_lost_state(after: list[Any], kept: list[Any]) -> None:
-    known = set(map(id, kept))
-    if any(isinstance(leaf, jax.core.Tracer) and id(leaf) not in known for leaf in after):
-        raise ValueError(
-            "The loss changes its arguments in place, as an nnx module with Dropout or BatchNorm "
-            "does. It is traced on a copy, so the changes would be lost. Return the new state, "
-            "such as nnx.state(model), through corrected_loss(..., has_aux=True), or pass a key "
-            "for dropout in args."
-        )
 
 
 def _ignored(argument: str, thing: str) -> ValueError:
