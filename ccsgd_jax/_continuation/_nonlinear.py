@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,10 +35,13 @@ def _control(
     """The argument under growth control, and its `Pair.over_cap`."""
     assert mode.growth is not None
     reach = FUNCTIONS[site.name].reach
-    settings: dict[str, Any] = {"reach": reach, "growth": mode.growth, "node_size": mode.node_size}
-    hold = functools.partial(clamp_only, **settings)
-    if mode.pushes:
-        hold = functools.partial(restrain, **settings, row_axis=site.rows, affine=site.affine)
+    settings = reach, mode.growth, mode.node_size
+
+    def hold(offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if mode.pushes:
+            return restrain(offset, *settings, site.rows, site.affine)
+        return clamp_only(offset, *settings)
+
     if site.danger == Danger.IMAGINARY:
         return a, *hold(b)
     assert observed is not None
