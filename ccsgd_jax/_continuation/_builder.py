@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from ccsgd_jax._compat import bind, is_named_axis, open_jaxpr
+from ccsgd_jax._compat import NORMALISED, VARIANCE, bind, is_named_axis, open_jaxpr
 from ccsgd_jax._continuation._dependence import Culprit, Dependence, Kind, is_paired, join
 from ccsgd_jax._continuation._graph import GraphNode, Program, Step, constant_value
 from ccsgd_jax._continuation._linear import PRODUCTS, linear_operands, linear_step, product_step
@@ -147,6 +147,9 @@ class Builder:
         if all(is_paired(inputs[index].dependence) for index in noisy):
             if (linear := linear_operands(eqn, noisy)) is not None:
                 step = linear_step(eqn, inputs, linear)
+                # A normalisation's learned scale makes up for smaller values, as a matrix does.
+                is_scale = eqn.primitive.name == "mul" and self.origin.within(VARIANCE | NORMALISED)
+                step[0].is_layer |= is_scale
                 return self._once(eqn, inputs, lambda: self.add_equation(eqn, *step))
             if eqn.primitive.name in PRODUCTS:
                 return self.add_equation(eqn, *product_step(eqn, inputs))
