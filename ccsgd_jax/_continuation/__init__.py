@@ -10,6 +10,7 @@ from ccsgd_jax._continuation._origin import Origin
 from ccsgd_jax._continuation._pairs import Mode, Pair
 from ccsgd_jax._continuation._programs import as_written, constant_output, continuation, hoisted
 from ccsgd_jax._continuation._refusals import (
+    BY_DECONVOLUTION,
     NotAnalyticError,
     locate,
     needs_growth_control,

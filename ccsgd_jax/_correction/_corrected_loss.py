@@ -10,6 +10,7 @@ import optax
 from jax import lax
 
 from ccsgd_jax._continuation import (
+    BY_DECONVOLUTION,
     GrowthControl,
     Kind,
     Mode,
@@ -202,5 +203,5 @@ def _require_partner(traced: NoisyLoss) -> None:
         raise NotAnalyticError(
             f"This noise has no partner V: {reason}. Its moments correct only losses that are "
             f"polynomials of degree up to {LARGEST_DEGREE} in the inputs, but the loss {found}\n"
-            "Use a polynomial model with squared error."
+            f"Use a polynomial model with squared error. {BY_DECONVOLUTION}"
         )
