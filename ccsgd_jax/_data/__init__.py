@@ -16,3 +16,4 @@ from ccsgd_jax._data._compiled import Compiled, fingerprint
 from ccsgd_jax._data._dataset import Arrays, Dataset, count_rows, in_precision
 from ccsgd_jax._data._devices import mesh_of_rows, on_host, on_mesh, place, replicate
 from ccsgd_jax._data._row_losses import row_losses
+from ccsgd_jax._data._squared_error import Response

@@ -6,6 +6,7 @@ from ccsgd_jax._evaluation._estimators import (
     Estimator,
     Extrapolated,
     MarginalLikelihood,
+    MeanPrediction,
     Plain,
     Unbiased,
 )

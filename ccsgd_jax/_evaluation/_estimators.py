@@ -14,7 +14,7 @@ import optax
 
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._correction import Batch, estimate
-from ccsgd_jax._data import Arrays, BoundLoss, Constants, row_losses
+from ccsgd_jax._data import Arrays, BoundLoss, Constants, Response, row_losses
 from ccsgd_jax._deconvolution import TrueInputs
 from ccsgd_jax.rules import Rule
 
@@ -37,6 +37,14 @@ class Chunk(NamedTuple):
         rows = [x.reshape(math.prod(shape), *x.shape[2:]) for x in self.groups]
         shifts = shifts_of(loss.layout.merge(rows, self.constants.of_data))
         return [x.reshape(*shape, *x.shape[1:]) for x in shifts]
+
+    def given_inputs(self, loss: BoundLoss, key: chex.PRNGKey, count: int) -> Arrays:
+        """Shifts to several draws of each row's Z given its W alone, on the axis after the rows."""
+        law = self.law
+        assert law is not None
+        return self.of_all_rows(
+            loss, lambda rows: law.spread_shifts(key, rows._replace(args=()), count)
+        )
 
     def by_group(self, function: Callable[..., Any], *others: Any) -> Any:
         """Maps `function(batch, constants, *others)`. A loss with a key gets one for each group."""
@@ -131,19 +139,43 @@ class MarginalLikelihood:
     draws: int
 
     def __call__(self, loss: BoundLoss, chunk: Chunk) -> jax.Array:
-        def draws(batch: Batch) -> Arrays:
-            assert chunk.law is not None
-            return chunk.law.spread_shifts(chunk.key, batch._replace(args=()), self.draws)
-
         def term(batch: Arrays, constants: Constants, shifts: Arrays) -> jax.Array:
             at = functools.partial(row_losses, loss, chunk.weights, batch, constants)
             losses: Any = jax.vmap(at, 1)(shifts)
             return math.log(self.draws) - jax.nn.logsumexp(-losses, 0).mean()
 
-        return chunk.by_group(term, chunk.of_all_rows(loss, draws))
+        return chunk.by_group(term, chunk.given_inputs(loss, chunk.key, self.draws))
 
 
-Estimator = Plain | Unbiased | Extrapolated | ExtrapolationBias | MarginalLikelihood
+@dataclasses.dataclass(frozen=True)
+class MeanPrediction:
+    """The squared error of E[f(Z) | W], which is least at the true model."""
+
+    response: Response
+    draws: int
+
+    def __call__(self, loss: BoundLoss, chunk: Chunk) -> jax.Array:
+        def term(batch: Arrays, constants: Constants, halves: Arrays) -> jax.Array:
+            at = functools.partial(self.response.residuals, loss, chunk.weights, batch, constants)
+            first, second = jax.vmap(jax.vmap(at, 1))(halves).mean(1)
+            own = at([])
+
+            def loss_at(residuals: jax.Array) -> jax.Array:
+                moved = self.response.moved(batch, own - residuals)
+                return loss.plain(chunk.weights, moved, constants)
+
+            # This is the product of two independent means, in which their errors leave no bias.
+            trials = jnp.stack([(first + second) / 2, (first - second) / 2, 0 * own])
+            whole, excess, least = jax.vmap(loss_at)(trials)
+            return whole - excess + least
+
+        half = functools.partial(chunk.given_inputs, loss, count=self.draws // 2)
+        return chunk.by_group(term, jax.vmap(half, out_axes=1)(jax.random.split(chunk.key)))
+
+
+Estimator = (
+    Plain | Unbiased | Extrapolated | ExtrapolationBias | MarginalLikelihood | MeanPrediction
+)
 
 
 def _parabola(loss: BoundLoss, chunk: Chunk, partners: Arrays, origin: Any = None) -> jax.Array:

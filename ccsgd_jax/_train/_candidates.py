@@ -13,6 +13,10 @@ class Method(enum.Enum):
     EXACT = "only that omega is right"
     CONTROLLED = "that the model is smooth on the scale of the noise"
     IMPUTATION = "that the true inputs and the responses follow the fitted Gaussian mixture"
+    QUASI_LIKELIHOOD = (
+        "that the true inputs follow the fitted Gaussian mixture, and that the model is flexible "
+        "enough for the mean response"
+    )
     LIKELIHOOD = (
         "that the true inputs follow the fitted Gaussian mixture, and that the loss is a "
         "negative log-likelihood"
@@ -26,6 +30,7 @@ class Candidate(NamedTuple):
         growth: the control, for a complex correction.
         share: the share of the error's variance that a complex correction takes.
         decay: the strength of a weight decay that fades as the rows grow in number.
+        anchor: the deconvolution whose gradient steadies a controlled correction, if any.
     """
 
     name: str
@@ -33,15 +38,26 @@ class Candidate(NamedTuple):
     growth: GrowthControl | None = None
     share: float = 1.0
     decay: float = 0.0
+    anchor: Method | None = None
+
+    @property
+    def assumes(self) -> str:
+        return self.method.value + (f", and {self.anchor.value}" if self.anchor else "")
 
 
 NAIVE = Candidate("naive", Method.NAIVE)
 EXACT = Candidate("exact", Method.EXACT, GrowthControl.open())
+# A strong decay finds the few directions that matter among many inputs, and a mild one then
+# refits them. With ample rows neither has any effect.
+MILD, STRONG = 0.3, 1.0
 # In the order in which they run. Each starts from the best model so far.
 CANDIDATES = (
     NAIVE,
     EXACT,
     Candidate("imputation", Method.IMPUTATION, decay=0.2),
-    Candidate("marginal likelihood", Method.LIKELIHOOD, decay=0.3),
-    Candidate("growth control", Method.CONTROLLED, GrowthControl(), decay=0.1),
+    Candidate("quasi-likelihood with strong decay", Method.QUASI_LIKELIHOOD, decay=STRONG),
+    Candidate("quasi-likelihood", Method.QUASI_LIKELIHOOD, decay=MILD),
+    Candidate("marginal likelihood with strong decay", Method.LIKELIHOOD, decay=STRONG),
+    Candidate("marginal likelihood", Method.LIKELIHOOD, decay=MILD),
+    Candidate("growth control", Method.CONTROLLED, GrowthControl(gives_way=False), decay=MILD),
 )

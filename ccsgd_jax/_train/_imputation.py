@@ -78,12 +78,14 @@ def draw_by_mixture(loss: BoundLoss, block: Chunk) -> Arrays:
     ]
 
 
+def draw_given_inputs(loss: BoundLoss, count: int, block: Chunk) -> Arrays:
+    """Several draws for each row that ignore its responses, on the axis after the rows."""
+    return block.given_inputs(loss, as_key(block.key), count)
+
+
 def draw_by_likelihood(loss: BoundLoss, likelihood: Likelihood, block: Chunk) -> Arrays:
-    law, (first, second) = block.law, jax.random.split(as_key(block.key))
-    assert law is not None
-    draws = block.of_all_rows(
-        loss, lambda batch: law.spread_shifts(first, batch._replace(args=()), _DRAWS)
-    )
+    first, second = jax.random.split(as_key(block.key))
+    draws = block.given_inputs(loss, first, _DRAWS)
 
     def at_draws(item: tuple[Arrays, Arrays]) -> Any:
         at = functools.partial(row_losses, loss, block.weights, item[0], block.constants)

@@ -10,30 +10,34 @@ from jax.sharding import Mesh
 
 from ccsgd_jax._continuation import GrowthControl, Kind, NotAnalyticError
 from ccsgd_jax._correction import estimate, frequency_load
-from ccsgd_jax._data import Arrays, BoundLoss, Compiled, Constants, place, replicate
+from ccsgd_jax._data import Arrays, BoundLoss, Compiled, Constants, Response, place, replicate
 from ccsgd_jax._deconvolution import NotDeconvolvable, TrueInputs
 from ccsgd_jax._evaluation import (
     Estimator,
     Extrapolated,
     MarginalLikelihood,
+    MeanPrediction,
     Plain,
     Risk,
     Scorer,
     Unbiased,
 )
 from ccsgd_jax._numerics import as_key, generator
-from ccsgd_jax._train._candidates import Method
+from ccsgd_jax._train._candidates import Candidate, Method
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._imputation import Likelihood, find_likelihood
 from ccsgd_jax._train._selection import ENOUGH_ROWS
 from ccsgd_jax._train._steps import Iterate
 
+# With so many rows for each parameter, a fit has too little variance to be worth restraining.
+AMPLE = 100
 # A check is given about this many evaluations of the loss for each row that a run sees.
 _SCORING_EFFORT, _MOST_DRAWS = 1 / 20, 16
-# A marginal likelihood takes this many times as many draws, each at a fifth of the cost.
+# A mean over the true inputs takes this many times as many draws, each at a fifth of the cost.
 _LIKELIHOOD_DRAWS = 8
 # BatchNorm's statistics of fewer rows than this would distort a score.
 _SMALLEST_GROUP = 16
+_SCORES = {MarginalLikelihood: "marginal log-loss", MeanPrediction: "loss of the mean prediction"}
 
 
 class Judge:
@@ -75,9 +79,10 @@ class Judge:
             lambda x: x if x.any() else (x + random.normal(0, 0.1, x.shape)).astype(x.dtype),
             jax.device_get(start.weights),
         )
+        self._probe = place(probe, loss.mesh)
         self.scorer = Scorer(
             loss,
-            place(probe, loss.mesh),
+            self._probe,
             self._group(),
             constants,
             feed.held_out,
@@ -134,6 +139,10 @@ class Judge:
             return Likelihood.NONE
         return find_likelihood(self.loss, self.start.weights, self.batch, self.constants, self.law)
 
+    @functools.cached_property
+    def response(self) -> Response | None:
+        return Response.find(self.loss, self._probe, self.batch, self.constants)
+
     def admits(self, method: Method) -> bool:
         match method:
             case Method.EXACT:
@@ -142,25 +151,47 @@ class Judge:
                 return self.kind is not None and self.kind > Kind.POLYNOMIAL
             case Method.IMPUTATION:
                 return self.noisy and self.law is not None
+            case Method.QUASI_LIKELIHOOD:
+                return self.noisy and self.response is not None and self.law is not None
             case Method.LIKELIHOOD:
-                return self.noisy and self.likelihood != Likelihood.NONE
+                return self.noisy and not self.response and self.likelihood != Likelihood.NONE
         return True
+
+    def trusts(self, candidate: Candidate) -> bool:
+        """Whether it is exact, and is scored without assumptions too."""
+        return candidate.method == Method.EXACT and isinstance(self.estimator, Unbiased)
 
     @functools.cached_property
     def estimator(self) -> Estimator:
         if not self.noisy:
             return Plain()
-        if self.exact:
-            # Open control is the exact correction, without the alarm that `too_fast` stands in for.
-            return Unbiased(None, GrowthControl.open(), self.draws)
+        # Beyond polynomials, the unbiased score is too noisy to rank models of scarce rows.
+        is_noisy = self.kind == Kind.EXPONENTIAL and self._scarce
+        if self.exact and not (is_noisy and self.admits(Method.QUASI_LIKELIHOOD)):
+            return self._unbiased
+        # An extrapolation favours a model that is too sharp, so it is the last resort.
+        if self.admits(Method.QUASI_LIKELIHOOD):
+            assert self.response is not None
+            return MeanPrediction(self.response, _LIKELIHOOD_DRAWS * self.draws)
         if self.likelihood == Likelihood.OF_CLASSES:
-            # An extrapolation favours a classifier that is too sharp.
             return MarginalLikelihood(_LIKELIHOOD_DRAWS * self.draws)
         return Extrapolated(self.draws)
 
     @property
-    def scores_risk(self) -> bool:
-        return not isinstance(self.estimator, MarginalLikelihood)
+    def _unbiased(self) -> Unbiased:
+        # Open control is the exact correction, without the alarm that `too_fast` stands in for.
+        return Unbiased(None, GrowthControl.open(), self.draws)
+
+    @property
+    def _scarce(self) -> bool:
+        """Whether the rows are known to be too few for an exact fit to be beyond doubt."""
+        is_split = bool(self.feed.steps) and self.feed.held_out is not self.feed.sample
+        return is_split and len(self.feed.rows) < AMPLE * optax.tree.size(self.start.weights)
+
+    @property
+    def score(self) -> str:
+        """What the terms measure, in words."""
+        return _SCORES.get(type(self.estimator), "clean risk")
 
     def terms(self, model: Iterate, plain: bool = False) -> np.ndarray:
         """The model's score on each group of held-out rows, or else its plain loss."""
@@ -172,8 +203,10 @@ class Judge:
 
     def risk(self, model: Iterate, terms: np.ndarray) -> Risk:
         """The clean risk of a model with these `terms`."""
-        if self.exact or not self.noisy or self.law is None:
-            return Risk.of(terms, self.exact or not self.noisy)
+        if self.exact:
+            return Risk.of(self.scorer.terms(self._unbiased, model.weights, None, model.state))
+        if not self.noisy or self.law is None:
+            return Risk.of(terms, not self.noisy)
         return self.scorer.approximate(self.draws, model.weights, self.law, model.state)[1]
 
     def metrics(self, model: Iterate) -> Any:

@@ -40,8 +40,8 @@ class Reporter:
     def result(self, outcome: Outcome) -> TrainResult:
         judge, (candidate, chosen), naive = self.judge, outcome.chosen, outcome.naive.scored
         with on_mesh(judge.loss.mesh):
-            self._warn(outcome)
             risk = judge.risk(chosen.model, chosen.terms)
+            self._warn(outcome, risk)
             naive_risk = risk if naive is chosen else judge.risk(naive.model, naive.terms)
             metrics = judge.metrics(chosen.model) if self.has_aux else None
         (params, state), (naive_params, naive_state) = map(
@@ -50,7 +50,7 @@ class Reporter:
         return TrainResult(
             params=params,
             chosen=candidate.name if chosen.step else "initial",
-            assumes=candidate.method.value,
+            assumes=candidate.assumes,
             growth=candidate.growth if candidate.method == Method.CONTROLLED else None,
             share=0.0 if candidate.method == Method.NAIVE else candidate.share,
             step=chosen.step,
@@ -58,15 +58,15 @@ class Reporter:
             naive_params=naive_params,
             naive_risk=naive_risk,
             history=self.history,
-            score="clean risk" if judge.scores_risk else "marginal log-loss",
+            score=judge.score,
             state=state,
             naive_state=naive_state,
             metrics=metrics,
         )
 
-    def _warn(self, outcome: Outcome) -> None:
+    def _warn(self, outcome: Outcome, risk: Risk) -> None:
         chosen, messages = outcome.chosen.scored, []
-        if np.isnan((risk := Risk.of(chosen.terms)).value):
+        if not np.isfinite(chosen.terms).all():
             raise ValueError(
                 "The loss is not finite on the held-out rows, before or after training. Check the "
                 "data and the initial parameters, and that the loss is defined at noisy inputs."

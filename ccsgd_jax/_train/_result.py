@@ -41,8 +41,9 @@ class TrainResult:
 
     Attributes:
         params: the chosen parameters, in the structure that was given.
-        chosen: the candidate's name: "naive", "exact", "imputation", "marginal likelihood" or
-            "growth control". It is "initial" if no run improved on the given parameters.
+        chosen: the candidate's name: "naive", "exact", "imputation", "quasi-likelihood",
+            "marginal likelihood" or "growth control". A likelihood may be "with strong decay".
+            It is "initial" if no run improved on the given parameters.
         assumes: what that candidate assumes, in words.
         growth: its growth control, if it had one.
         share: the share of the error's variance that it corrected.
@@ -53,7 +54,8 @@ class TrainResult:
         naive_risk: that fit's estimated clean risk.
         history: every check, as `(candidate, step, risk, standard_error)`.
             `pandas.DataFrame(history)` makes a table of it.
-        score: what the checks measured: "clean risk", or for a classifier, "marginal log-loss".
+        score: what the checks measured: "clean risk", "loss of the mean prediction" or
+            "marginal log-loss".
         state: the state that goes with `params`, if one was given.
         naive_state: the state that goes with `naive_params`.
         metrics: with `has_aux=True`, the means of the chosen model's metrics on held-out rows.

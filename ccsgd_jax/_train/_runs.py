@@ -13,8 +13,9 @@ from ccsgd_jax._data import Arrays, Compiled, place
 from ccsgd_jax._evaluation import Chunk, Risk
 from ccsgd_jax._numerics import generator
 from ccsgd_jax._train._candidates import Candidate, Method
-from ccsgd_jax._train._imputation import draw_by_likelihood, draw_by_mixture
+from ccsgd_jax._train._imputation import draw_by_likelihood, draw_by_mixture, draw_given_inputs
 from ccsgd_jax._train._judge import Judge, key_words
+from ccsgd_jax._train._quasi_likelihood import QUASI_DRAWS
 from ccsgd_jax._train._selection import ENOUGH_ROWS, Choice, select
 from ccsgd_jax._train._steps import Gradient, Iterate, Progress, Stepper
 from ccsgd_jax._train._store import Store
@@ -127,17 +128,20 @@ class Trainer:
     ) -> Progress:
         # Waiting for the last block keeps blocks from piling up on the devices.
         weights, state = jax.block_until_ready(progress.latest)
-        judge, shifts = self.judge, []
-        if candidate.method in (Method.IMPUTATION, Method.LIKELIHOOD):
+        judge, shifts, method = self.judge, [], candidate.anchor or candidate.method
+        if method in (Method.IMPUTATION, Method.LIKELIHOOD, Method.QUASI_LIKELIHOOD):
             draw = Compiled(draw_by_mixture, judge.loss)
-            if candidate.method == Method.LIKELIHOOD:
+            if method == Method.LIKELIHOOD:
                 draw = Compiled(draw_by_likelihood, judge.loss, judge.likelihood)
+            if method == Method.QUASI_LIKELIHOOD:
+                draw = Compiled(draw_given_inputs, judge.loss, QUASI_DRAWS)
             constants = judge.constants.carrying(state=state, key=key)
             shifts = draw(Chunk(weights, batches, constants, judge.law, key))
         how = Gradient(
             candidate.growth,
             None if candidate.share == 1 else candidate.share,
             candidate.decay / self.rows or None,
+            judge.response if method == Method.QUASI_LIKELIHOOD else None,
         )
         advance = Compiled(Stepper.advance, self.stepper)
         return advance(progress, how, (batches, shifts), steps, judge.constants, key)
@@ -180,15 +184,11 @@ class Trainer:
     def _choose(self, candidate: Candidate, contenders: list[Scored]) -> Choice:
         terms = [contender.terms for contender in contenders]
         floor = -math.inf if candidate.method == Method.NAIVE else self.floor
-        return select(terms, terms[0], floor, trusted=candidate.method == Method.EXACT)
+        return select(terms, terms[0], floor, trusted=self.judge.trusts(candidate))
 
-    @staticmethod
-    def _end(candidate: Candidate, run: Run) -> None:
+    def _end(self, candidate: Candidate, run: Run) -> None:
         assert run.progress is not None
-        if (
-            not candidate.decay
-            and candidate.method != Method.EXACT
-            and len(run.best.terms) >= ENOUGH_ROWS
-        ):
+        is_held = candidate.decay or self.judge.trusts(candidate)
+        if not is_held and len(run.best.terms) >= ENOUGH_ROWS:
             run.pick = run.best  # With nothing to hold it back, a later model is an overfitted one.
         run.skipped, run.progress, run.best = int(run.progress.skipped), None, run.pick

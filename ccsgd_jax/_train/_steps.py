@@ -16,9 +16,10 @@ from jax import lax
 from ccsgd_jax._averaging import AverageState, polyak_average
 from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._correction import corrected_loss
-from ccsgd_jax._data import Arrays, BoundLoss, Constants, fingerprint, replicate
+from ccsgd_jax._data import Arrays, BoundLoss, Constants, Response, fingerprint, replicate
 from ccsgd_jax._numerics import as_key
 from ccsgd_jax._train._model import Extras
+from ccsgd_jax._train._quasi_likelihood import quasi_likelihood
 from ccsgd_jax._transform import CorrectionState
 from ccsgd_jax.rules import Rule
 
@@ -59,11 +60,13 @@ class Gradient(NamedTuple):
         growth: the control of a complex correction, or None for a plain gradient.
         share: the share of the error's variance that it corrects, or None for all.
         decay: the weight decay's strength over the number of training rows, or None for none.
+        response: the squared error's response for a quasi-likelihood, or else None.
     """
 
     growth: GrowthControl | None
     share: float | None
     decay: float | None
+    response: Response | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,11 +138,21 @@ class Stepper:
         key = jax.random.fold_in(key, count)
         constants = constants.carrying(state=state, key=jax.random.key_data(key))
 
-        def objective(weights: optax.Params) -> tuple[jax.Array, Extras]:
-            if how.growth is not None:
-                return self._corrected(how, weights, batch, constants, key)
+        def real(weights: optax.Params) -> tuple[jax.Array, Extras]:
+            if how.response is not None:
+                return quasi_likelihood(self.loss, how.response, weights, batch, constants, shifts)
             values, extras = self.loss.outputs(weights, batch, constants, shifts)
             return jnp.mean(values, dtype=jnp.result_type(values, jnp.float32)), extras
+
+        def objective(weights: optax.Params) -> tuple[jax.Array, Extras]:
+            if how.growth is None:
+                return real(weights)
+            value, extras = self._corrected(how, weights, batch, constants, key)
+            if shifts:
+                # Both aim at the clean gradient, and the deconvolution's is the steadier.
+                anchor, extras = real(weights)
+                value = (value + anchor) / 2
+            return value, extras
 
         (value, extras), gradient = jax.value_and_grad(objective, has_aux=True)(weights)
         norm = optax.tree.norm(optax.tree.cast(gradient, jnp.float32))
