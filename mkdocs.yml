@@ -30,6 +30,9 @@ nav:
       - Optimisers and devices: optimisers.md
       - Rules: rules.md
       - Networks: networks.md
+      - How train chooses: selection.md
+      - The law of the true inputs: deconvolution.md
+      - Growth control: growth.md
       - Inference: inference.md
       - Averaging and streaming intervals: streaming.md
       - Moving from SIMEX and ODR: migrating.md
@@ -39,6 +42,7 @@ nav:
       - Drawing V: benchmarks/draws.md
       - The paper's experiments: benchmarks/paper.md
       - Networks: benchmarks/networks.md
+      - The bare chain: benchmarks/chain.md
       - Estimation: benchmarks/estimation.md
   - Architecture: architecture.md
   - API reference: api.md

@@ -92,5 +92,5 @@ def _best(entries: list[Entry], reference: np.ndarray, trainer: Trainer) -> Entr
         terms = [entry.scored.terms for entry in entries]
         return select(terms, reference, trainer.floor, trusted=bool(exact))
 
-    ranked = uncorrected + ([others[among(others).best]] if others else []) + exact
+    ranked = uncorrected + ([others[among(others).pick]] if others else []) + exact
     return ranked[among(ranked).pick]
