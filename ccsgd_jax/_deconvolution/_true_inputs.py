@@ -49,14 +49,13 @@ class TrueInputs(NamedTuple):
 
     def errors(self, key: chex.PRNGKey, batch: Batch) -> list[jax.Array]:
         """Fresh errors of the batch's own laws; Gaussian ones if a law cannot be sampled."""
-        noisy = [
-            pair for pair in zip(batch.laws, jax.tree.leaves(batch.inputs), strict=True) if pair[0]
-        ]
+        pairs = zip(batch.laws, jax.tree.leaves(batch.inputs), strict=True)
         try:
-            keys = jax.random.split(key, len(noisy))
             return [
-                law.sample(key, x.shape, x.dtype) for (law, x), key in zip(noisy, keys, strict=True)
-            ]  # type: ignore[union-attr]
+                law.sample(jax.random.fold_in(key, position), x.shape, x.dtype)
+                for position, (law, x) in enumerate(pairs)
+                if law
+            ]
         except ValueError:
             return self.noise(key, batch)
 

@@ -50,14 +50,15 @@ EXACT = Candidate("exact", Method.EXACT, GrowthControl.open())
 # A strong decay finds the few directions that matter among many inputs, and a mild one then
 # refits them. With ample rows neither has any effect.
 MILD, STRONG = 0.3, 1.0
-# In the order in which they run. Each starts from the best model so far.
+# In the order in which they run, each from the best model so far. A later one wins a tie, so the
+# control, which leaves a classifier underconfident, comes before a classifier's likelihood.
 CANDIDATES = (
     NAIVE,
     EXACT,
     Candidate("imputation", Method.IMPUTATION, decay=0.2),
     Candidate("quasi-likelihood with strong decay", Method.QUASI_LIKELIHOOD, decay=STRONG),
     Candidate("quasi-likelihood", Method.QUASI_LIKELIHOOD, decay=MILD),
+    Candidate("growth control", Method.CONTROLLED, GrowthControl(gives_way=False), decay=MILD),
     Candidate("marginal likelihood with strong decay", Method.LIKELIHOOD, decay=STRONG),
     Candidate("marginal likelihood", Method.LIKELIHOOD, decay=MILD),
-    Candidate("growth control", Method.CONTROLLED, GrowthControl(gives_way=False), decay=MILD),
 )
