@@ -46,7 +46,7 @@ def clean_risk(
         rule: how the mean over V is taken. By default an unbiased rule is chosen.
         growth: `GrowthControl()` accepts an approximate estimate, for any loss and any noise. It
             extrapolates from added noise to none, and takes off the bias that this has under the
-            law from `deconvolve`. Half of that bias is added to the standard error, in quadrature.
+            law from `deconvolve`. That bias is also added to the standard error, in quadrature.
             `GrowthControl.open()` gives the complex estimate, whatever the loss's poles.
         draws: how many times the rule is applied to each row.
         batch_size: how many rows are scored together, if they interact (as under BatchNorm).

@@ -108,8 +108,8 @@ class Scorer:
     ) -> tuple[np.ndarray, Risk]:
         """Terms by which to compare models, and the extrapolated risk less its bias under `law`.
 
-        That law is only a model, so half of the bias counts as a further standard error. The terms
-        keep that half: all of it would favour sharp models, and none those trained on `law`.
+        That law is only a model, so the bias also counts as a further standard error. The terms
+        keep half of it: all would favour sharp models, and none those trained on `law`.
         """
         terms, bias = (
             self.terms(estimator(draws), weights, law, state)
@@ -117,7 +117,7 @@ class Scorer:
         )
         with np.errstate(invalid="ignore"):
             value, error, _ = Risk.of(terms - bias)
-            return terms - bias / 2, Risk(value, math.hypot(error, bias.mean() / 2), exact=False)
+            return terms - bias / 2, Risk(value, math.hypot(error, bias.mean()), exact=False)
 
 
 def _terms(loss: BoundLoss, estimator: Estimator, chunk: Chunk, number: int) -> jax.Array:
