@@ -73,8 +73,12 @@ def glm(x, y, omega):
     return ccsgd.glm("y ~ 0 + a + b", data, omega={("a", "b"): omega}).params.to_numpy()
 
 
+def deconvolve(x, y, omega):
+    return np.std(ccsgd.deconvolve(x, (y,), omega=omega).mean(x, y) @ THETA - Y)
+
+
 OF_A_LOSS = [train, fit, check, clean_risk, bounds]
-everywhere = pytest.mark.parametrize("run", [*OF_A_LOSS, curve_fit, glm])
+everywhere = pytest.mark.parametrize("run", [*OF_A_LOSS, curve_fit, glm, deconvolve])
 for_any_loss = pytest.mark.parametrize("run", OF_A_LOSS)
 
 PLAIN = {

@@ -1,5 +1,8 @@
 """Losses that have no complex correction, and models with keys, state and metrics."""
 
+import shutil
+from pathlib import Path
+
 import chex
 import flax.linen as nn
 import jax
@@ -13,6 +16,7 @@ import ccsgd_jax as ccsgd
 from ccsgd_jax import noise
 from ccsgd_jax._data import Dataset, bind_loss, row_losses
 
+FIXTURES = Path(__file__).parent / "fixtures"
 ROWS = 8000
 RNG = np.random.default_rng(0)
 Z, U, E = RNG.normal(size=(3, ROWS))
@@ -152,3 +156,13 @@ def test_one_pass_trains_every_candidate():
     options = {"omega": 0.36, "optimizer": optax.adam(0.03), "epochs": 1, "progress": False}
     result = ccsgd.train(hinge, jnp.zeros(2), batches, **options)
     assert abs(result.params[0] - 2) < abs(result.naive_params[0] - 2) / 2
+
+
+def test_a_stored_checkpoint_resumes(tmp_path):
+    """The file stands for a user's. It was left by this call, interrupted at its 20th check."""
+    path, checks = shutil.copy(FIXTURES / "train_1.npz", tmp_path), []
+    x = np.arange(2000) * 0.618 % 2 - 1
+    data = lambda p, x, y: (p * x - y) ** 2, 0.0, x + np.resize([0.3, -0.3], 2000), 2 * x
+    result = train(*data, omega=0.09, epochs=10, checkpoint=path, callback=checks.append)
+    assert len(result.history) == 19 + len(checks)
+    assert result.params == pytest.approx(2, abs=0.05)

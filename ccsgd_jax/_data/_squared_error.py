@@ -64,15 +64,15 @@ def _is_squared(
     """Whether one Newton step from far away leaves a loss that does not depend on the inputs."""
     data = loss.layout.merge(batch, constants.of_data)
     seen = zip(data.laws, jax.tree.leaves(data.observed()), strict=True)
-    to_next_row = [jnp.roll(leaf, 1, 0) - leaf for law, leaf in seen if law]
+    elsewhere = [x[:1] - x if len(x) > 1 else x / 2 for law, x in seen if law]
     unit = jnp.sqrt(jnp.mean(response.residuals(loss, weights, batch, constants, []) ** 2))
 
-    def after_step(start: Any, next_row: Any, miss: Any) -> jax.Array:
+    def after_step(start: Any, moves: Any, miss: Any) -> jax.Array:
         far = response.moved(batch, start * unit)
-        shifts = [jnp.where(next_row, shift, 0) for shift in to_next_row]
+        shifts = [jnp.where(moves, shift, 0) for shift in elsewhere]
         step = response.residuals(loss, weights, far, constants, shifts)
         return loss.plain(weights, response.moved(far, step + miss * unit), constants, shifts)
 
     trials = jnp.array([(30, 0, 0), (-10, 1, 0), (30, 0, 1)], unit.dtype)
     least, other, missed = jax.vmap(after_step)(*trials.T)
-    return replicate(abs(other - least) < 1e-3 * (missed - least), loss.mesh)
+    return replicate(abs(other - least) < 1e-5 * (missed - least), loss.mesh)
