@@ -200,7 +200,7 @@ def is_called_by(wrapper: Any) -> bool:
 
 def _lower_unless_exported(context: Any, flag: Any, *, action: Any) -> Any:
     if context.module_context.lowering_parameters.for_export:
-        return [flag]
+        action = jax.numpy.zeros_like
     return mlir.lower_fun(action, multiple_results=False)(context, flag)
 
 
@@ -216,5 +216,5 @@ batching.primitive_batchers[_UNLESS_EXPORTED] = _batch_unless_exported
 
 
 def unless_exported(action: Callable[[jax.Array], jax.Array], flag: jax.Array) -> jax.Array:
-    """`action(flag)`, which returns the flag and may call the host. `jax.export` leaves it out."""
+    """`action(flag)`, which returns the flag and may call the host. Under `jax.export`, false."""
     return _UNLESS_EXPORTED.bind(flag, action=action)

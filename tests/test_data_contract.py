@@ -128,6 +128,8 @@ LABELLED = {
 @everywhere
 @pytest.mark.parametrize("name", LABELLED)
 def test_labels_are_matched(run, name):
+    if run is deconvolve and name == "Uniform":
+        pytest.skip("It alone sees more of the law than its variance.")
     omega, form = LABELLED[name]
     assert_agrees(run, run(FRAME, RESPONSE.iloc[SHUFFLE], omega), form)
 

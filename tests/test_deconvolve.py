@@ -167,12 +167,22 @@ def test_errors_by_row_are_not_applied_to_other_rows():
             model.mean(rows)
 
 
+def test_rows_are_known_by_all_their_inputs():
+    inputs = {"clean": np.ones(50, int), "noisy": np.c_[np.ones(50), Z[:50, 0]]}
+    model = ccsgd.deconvolve(inputs, omega={"clean": None, "noisy": noise.Gaussian(std=SD[:50])})
+    assert model.mean(inputs)["clean"].dtype.kind == "i"
+    with pytest.raises(ValueError, match="their own errors"):
+        model.mean(jax.tree.map(lambda x: x[::-1], inputs))
+
+
 def test_bad_input_is_refused(classes):
     model, _, w, label = classes
     calls = {
         "two rows": lambda: ccsgd.deconvolve([1.0], omega=1),
         "Row 1 holds NaN": lambda: ccsgd.deconvolve([1.0, np.nan, 2], omega=1),
         "Row 2 holds NaN": lambda: ccsgd.deconvolve([1.0, 2, 3], ([1, 2, np.nan],), omega=1),
+        "holds text": lambda: ccsgd.deconvolve([1.0, 2], (pd.Series(["a", "b"]),), omega=1),
+        "Number its": lambda: ccsgd.deconvolve([1.0, 2], (["a", "b"],), omega=1),
         "a variance": lambda: ccsgd.deconvolve(w, omega=noise.StudentT(1, 2)),
         "row shapes": lambda: model.mean(jnp.ones((3, 2))),
         "same ones": lambda: model.mean(w, label, label),

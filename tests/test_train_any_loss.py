@@ -112,6 +112,10 @@ def test_state_is_never_lost_in_silence():
     module = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"in place.*state="):
         train(lambda m, x, y: (m(x[:, None])[:, 0] - y) ** 2, module, W, Z, omega=0)
+    graph, weights, rest = nnx.split(module, nnx.Param, ...)
+    merged = lambda p, x, y, rest: (nnx.merge(graph, p, rest)(x[:, None])[:, 0] - y) ** 2
+    with pytest.raises(ValueError, match=r"in place.*state="):
+        ccsgd.train(merged, weights, W, (Z, rest), omega=0, optimizer=optax.sgd(0.1), epochs=1)
     with pytest.raises(ValueError, match="has_aux=True"):
         train(lambda p, x, y: (p * x, {}), 0.0, W, Z)
     with pytest.raises(ValueError, match="same structure"):
@@ -140,6 +144,8 @@ def test_a_resumed_call_ends_as_an_unbroken_one(tmp_path, stop):
     saved = path.read_bytes()
     with pytest.raises(ValueError, match="other data"):
         train(*data, checkpoint=path, omega=0.2)
+    with pytest.raises(ValueError, match="other data"):  # Row 0 is not held out.
+        train(*data[:3], np.r_[9, data[3][1:]], checkpoint=path)
     assert path.read_bytes() == saved
 
 

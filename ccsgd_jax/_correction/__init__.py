@@ -10,6 +10,7 @@ from ccsgd_jax._correction._corrected_loss import (
     estimate,
 )
 from ccsgd_jax._correction._giving_way import History
+from ccsgd_jax._correction._lost_state import refuse_changed_arguments, refuse_dropped_updates
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
 from ccsgd_jax._correction._passed_gradients import (
     SAME_STEP,

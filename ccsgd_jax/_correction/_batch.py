@@ -21,7 +21,7 @@ from ccsgd_jax._numerics import (
     labels_of,
     require_tuple,
 )
-from ccsgd_jax.noise import Law, as_laws, laws_by_leaf
+from ccsgd_jax.noise import Gaussian, Law, as_laws, laws_by_leaf
 
 
 class Batch(NamedTuple):
@@ -30,6 +30,21 @@ class Batch(NamedTuple):
     laws: list[Law | None]
     inputs: chex.ArrayTree
     args: tuple[Any, ...]
+
+    @property
+    def omega(self) -> Any:
+        """The laws in the inputs' structure, in a form that turns no whole numbers into floats."""
+        leaves, structure = jax.tree.flatten(self.inputs)
+        pairs = zip(self.laws, leaves, strict=True)
+        return structure.unflatten(
+            law or (Gaussian(0) if is_float(x) else None) for law, x in pairs
+        )
+
+    @property
+    def noisy_inputs(self) -> list[jax.Array]:
+        """The observed inputs that have an error."""
+        pairs = zip(self.laws, jax.tree.leaves(self.inputs), strict=True)
+        return [law.observed(x) for law, x in pairs if law]
 
     def observed(self, shifts: Sequence[jax.Array] = ()) -> Any:
         """The inputs as the loss sees them, with `shifts` added to the noisy ones."""

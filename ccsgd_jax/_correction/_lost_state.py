@@ -15,17 +15,17 @@ _REMEDY = (
 )
 
 
-def refuse_changed_arguments(after: list[Any], kept: list[Any]) -> None:
+def refuse_changed_arguments(after: list[Any], kept: list[Any], remedy: str = _REMEDY) -> None:
     """`after` has the arguments' leaves after the call; `kept`, those given or returned."""
     known = set(map(id, kept))
     if any(isinstance(leaf, jax.core.Tracer) and id(leaf) not in known for leaf in after):
         raise ValueError(
             "The loss changes its arguments in place, as an nnx module with Dropout or BatchNorm "
-            f"does. It is traced on a copy, so the changes would be lost. {_REMEDY}"
+            f"does. It is traced on a copy, so the changes would be lost. {remedy}"
         )
 
 
-def refuse_dropped_updates(jaxpr: Any) -> None:
+def refuse_dropped_updates(jaxpr: Any, remedy: str = _REMEDY) -> None:
     """`nnx.merge` copies its state, so a lost update shows only as a result that nothing reads."""
     for inner in all_jaxprs(jaxpr):
         read = set(_variables([*inner.outvars, *(v for eqn in inner.eqns for v in eqn.invars)]))
@@ -37,7 +37,7 @@ def refuse_dropped_updates(jaxpr: Any) -> None:
             if read.isdisjoint(eqn.outvars) and Origin(eqn, None).within(UPDATES_NNX_STATE):
                 raise ValueError(
                     "The loss changes an nnx module's BatchNorm statistics or random stream in "
-                    f"place, and does not return them, so the changes would be lost. {_REMEDY}"
+                    f"place, and does not return them, so the changes would be lost. {remedy}"
                 )
 
 

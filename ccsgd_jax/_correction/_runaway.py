@@ -9,7 +9,7 @@ from jax import lax
 from ccsgd_jax._compat import unless_exported
 from ccsgd_jax._continuation import proven_floor
 from ccsgd_jax._correction._noisy_loss import NoisyLoss
-from ccsgd_jax._numerics import guard
+from ccsgd_jax._numerics import can_call_host, guard
 
 # How far under the floor the running loss may be by chance, in units of the batches' mean distance
 # from it. For normal batch losses with their mean at the floor, this is over five standard errors.
@@ -37,6 +37,8 @@ def headroom(traced: NoisyLoss, loss: jax.Array) -> jax.Array | None:
 
 def warn_once(before: jax.Array, after: jax.Array, steps: jax.Array) -> jax.Array:
     """The running headroom to keep, given its values before and after this step."""
+    if not can_call_host():
+        return after
     has_warned = before >= _WARNED
     warns = unless_exported(_warn_if, _is_impossible(after, steps) & ~has_warned)
     return jnp.where(has_warned | warns, _WARNED, after)

@@ -12,7 +12,7 @@ from ccsgd_jax._data._additivity import (
 from ccsgd_jax._data._bound_loss import BoundLoss, Carried, Constants, arranged, bind_loss
 from ccsgd_jax._data._chunked import chunk_size, chunks, real_rows
 from ccsgd_jax._data._clusters import cluster_codes, cluster_labels
-from ccsgd_jax._data._compiled import Compiled, fingerprint
+from ccsgd_jax._data._compiled import Compiled, by_shapes, fingerprint
 from ccsgd_jax._data._dataset import Arrays, Dataset, count_rows, in_precision
 from ccsgd_jax._data._devices import mesh_of_rows, on_host, on_mesh, place, replicate
 from ccsgd_jax._data._row_losses import row_losses

@@ -11,8 +11,8 @@ import numpy as np
 from ccsgd_jax._compat import all_constants, embedding_constants, small_program_options
 from ccsgd_jax._numerics import is_key
 
-# A call of `train` or `fit` uses 5 to 10 programs, and each holds a few megabytes.
-_KEPT_PROGRAMS = 32
+# A call of `train` or `fit` uses 5 to 25 programs, and each holds a few megabytes.
+_KEPT_PROGRAMS = 64
 
 
 def fingerprint(traced: Any) -> bytes:
@@ -54,6 +54,20 @@ class Compiled:
     def _tracing_this_one(self) -> Any:
         self._current[:] = self.static  # An equal loss from an earlier call may have changed since.
         return embedding_constants()
+
+
+def by_shapes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.jit`, but each set of shapes counts against the limit on kept programs."""
+
+    def ignoring_shapes(shapes: Hashable, *arguments: Any) -> Any:
+        return function(*arguments)
+
+    @functools.wraps(function)
+    def compiled(*arguments: Any) -> Any:
+        shapes = tuple(map(np.shape, jax.tree.leaves(arguments)))
+        return Compiled(ignoring_shapes, shapes)(*arguments)
+
+    return compiled
 
 
 @functools.lru_cache(maxsize=_KEPT_PROGRAMS)

@@ -132,6 +132,10 @@ class Dataset:
     def whole(self) -> Batch:
         return self.layout.merge(self.by_row, self.shared)
 
+    @property
+    def noise_by_row(self) -> bool:
+        return bool(jax.tree.leaves(self.layout.by_row.unflatten(self.by_row).laws))
+
     def take(self, rows: np.ndarray) -> Arrays:
         return [x[rows] if isinstance(x, np.ndarray) else gather(x, rows) for x in self.by_row]
 

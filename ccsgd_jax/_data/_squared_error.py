@@ -62,9 +62,8 @@ def _is_squared(
     loss: BoundLoss, response: Response, weights: optax.Params, batch: Arrays, constants: Constants
 ) -> jax.Array:
     """Whether one Newton step from far away leaves a loss that does not depend on the inputs."""
-    data = loss.layout.merge(batch, constants.of_data)
-    seen = zip(data.laws, jax.tree.leaves(data.observed()), strict=True)
-    elsewhere = [x[:1] - x if len(x) > 1 else x / 2 for law, x in seen if law]
+    noisy = loss.layout.merge(batch, constants.of_data).noisy_inputs
+    elsewhere = [x[:1] - x if len(x) > 1 else x / 2 for x in noisy]
     unit = jnp.sqrt(jnp.mean(response.residuals(loss, weights, batch, constants, []) ** 2))
 
     def after_step(start: Any, moves: Any, miss: Any) -> jax.Array:

@@ -1,15 +1,17 @@
 """`deconvolve`, and the model that it returns."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ccsgd_jax._correction import Batch, read_arrays, read_batch
-from ccsgd_jax._data import Dataset, count_rows, in_precision
+from ccsgd_jax._data import Dataset, by_shapes, count_rows, in_precision
 from ccsgd_jax._deconvolution._sample import NotDeconvolvable
 from ccsgd_jax._deconvolution._true_inputs import TrueInputs
 from ccsgd_jax._numerics import (
@@ -21,7 +23,6 @@ from ccsgd_jax._numerics import (
     in_float64,
     is_array,
 )
-from ccsgd_jax.noise import Gaussian
 
 
 class _Form(NamedTuple):
@@ -64,7 +65,7 @@ class Deconvolution:
 
     _law: TrueInputs
     _omega: Any
-    # One entry of each fitted row, by which the rows that an error by row belongs to are known.
+    # A hash of each fitted row, by which the rows that an error by row belongs to are known.
     _marks: Any
     _form: _Form = dataclasses.field(metadata={"static": True})
 
@@ -121,11 +122,11 @@ class Deconvolution:
         return jax.tree.map(np.asarray, denoised) if form.float64 and not traced else denoised
 
 
-@jax.jit
+@by_shapes
 def _denoise(law: TrueInputs, key: Any, batch: Batch, marks: Any) -> Any:
     shifts = law.mean_shifts(batch) if key is None else law.draw_shifts(key, batch)
     if marks is not None:
-        factor = guard((_marks(batch) != marks).any(), _refuse_other_rows)
+        factor = guard((_row_hashes(batch) != marks).any(), _refuse_other_rows)
         shifts = [shift * factor.astype(shift.dtype) for shift in shifts]
     return batch.observed(shifts)
 
@@ -137,9 +138,18 @@ def _refuse_other_rows(_: float) -> None:
     )
 
 
-def _marks(batch: Batch) -> jax.Array:
-    noisy = next(x for law, x in zip(batch.laws, jax.tree.leaves(batch.inputs), strict=True) if law)
-    return jax.numpy.nan_to_num(noisy.reshape(len(noisy), -1)[:, 0].astype(np.float32))
+def _row_hashes(batch: Batch) -> jax.Array:
+    leaves = [jnp.asarray(x, float).reshape(len(x), -1) for x in jax.tree.leaves(batch.inputs)]
+    words = lax.bitcast_convert_type(jnp.hstack(leaves), jnp.uint32).reshape(len(leaves[0]), -1)
+    odd = np.random.default_rng(0).integers(2**32, size=(1, words.shape[1]), dtype=np.uint32) | 1
+    return jnp.sum(words * odd, 1, dtype=jnp.uint32)
+
+
+def _is_text(arg: Any, rows: int) -> bool:
+    has_rows = isinstance(arg, Sized) and getattr(arg, "ndim", 1) and len(arg) == rows
+    return (
+        bool(has_rows) and not isinstance(arg, str | Mapping) and isinstance(next(iter(arg)), str)
+    )
 
 
 def _shapes(batch: Batch) -> tuple[Any, ...]:
@@ -181,12 +191,14 @@ def deconvolve(
     if not any(law and law.reads_replicates for law in batch.laws):
         for row in data.incomplete_rows()[:1]:
             raise NotDeconvolvable(f"Row {row} holds NaN or infinity. Leave such rows out.")
-    by_row = bool(jax.tree.leaves(data.layout.by_row.unflatten(data.by_row).laws))
-    names = column_names((inputs, *args)).items()
+    if any(_is_text(arg, data.size) for arg in batch.args):
+        raise NotDeconvolvable(
+            "A response holds text. Number its classes, as pandas.factorize does."
+        )
+    by_row, names = data.noise_by_row, column_names((inputs, *args)).items()
     with in_precision(data.float64):
         law = TrueInputs.fit(data, np.arange(data.size), generator(key))
         count, columns = len(jax.tree.leaves(batch.args)), tuple((p, tuple(c)) for p, c in names)
         form = _Form(_shapes(batch), count, columns, data.float64, by_row)
-        marks = np.asarray(_marks(batch)) if by_row else None
-    laws = jax.tree.unflatten(form.inputs[0], [law or Gaussian(0) for law in batch.laws])
-    return Deconvolution(law, laws, marks, form)
+        marks = np.asarray(_row_hashes(batch)) if by_row else None
+    return Deconvolution(law, batch.omega, marks, form)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ccsgd_jax._correction import Batch
-from ccsgd_jax._deconvolution._errors import Error, error_on
+from ccsgd_jax._deconvolution._errors import RowErrors, error_on
 from ccsgd_jax.noise import Law, reading_error
 
 _STATIC = {"static": True}
@@ -67,7 +67,7 @@ class Encoding:
         laws = [law and law.of_means(leaf, reading) for law, leaf, reading in parts]
         return laws, jax.tree.leaves(batch.observed())
 
-    def rows(self, batch: Batch) -> tuple[Error, jax.Array, jax.Array]:
+    def rows(self, batch: Batch) -> tuple[RowErrors, jax.Array, jax.Array]:
         """The error, the rows and their classes. Without `args`, the rows hold only the inputs."""
         laws, seen = self._observed(batch)
         args = jax.tree.leaves(batch.args)

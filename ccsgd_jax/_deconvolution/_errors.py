@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from ccsgd_jax._continuation import Mode, hoisted
-from ccsgd_jax._deconvolution._shapes import Shape, shape_table
+from ccsgd_jax._deconvolution._shapes import Density, shape_table
 from ccsgd_jax.noise import NORMAL, Law, StandardLaw, varies_by_row
 
 
-class Error(NamedTuple):
+class RowErrors(NamedTuple):
     """The covariance diag(variances) + sources @ sourcesᵀ, and the parts that are not Gaussian.
 
     For a batch, each array has a first axis of the rows, or of length 1 if they share it.
@@ -21,7 +21,7 @@ class Error(NamedTuple):
 
     variances: jax.Array
     sources: jax.Array
-    shapes: tuple[Shape, ...] = ()
+    shapes: tuple[Density, ...] = ()
 
     @property
     def diagonal(self) -> jax.Array:
@@ -34,10 +34,10 @@ class Error(NamedTuple):
     def times(self, vector: jax.Array) -> jax.Array:
         return self.variances * vector + self.sources @ (vector @ self.sources)
 
-    def map(self, function: Callable[[jax.Array], Any]) -> "Error":
+    def map(self, function: Callable[[jax.Array], Any]) -> "RowErrors":
         """Applies `function` to each array that has an entry for each column."""
         shapes = tuple(s._replace(variances=function(s.variances)) for s in self.shapes)
-        return Error(function(self.variances), function(self.sources), shapes)
+        return RowErrors(function(self.variances), function(self.sources), shapes)
 
     def over_rows(self, function: Callable[..., Any], *rows: Any, at_once: int = 0) -> Any:
         """Maps `function(error, *row)`. What depends only on a shared error is computed once.
@@ -67,7 +67,9 @@ def gaussian_draw(key: chex.PRNGKey, variances: jax.Array, factor: jax.Array) ->
     return jnp.sqrt(variances) * normals[:width] + factor @ normals[width:]
 
 
-def error_on(laws: Sequence[Law | None], leaves: Sequence[jax.Array], scale: jax.Array) -> Error:
+def error_on(
+    laws: Sequence[Law | None], leaves: Sequence[jax.Array], scale: jax.Array
+) -> RowErrors:
     """The error on the leaves' entries and on clean columns after them, in units of `scale`."""
     width, start = len(scale), 0
     variances, sources = jnp.zeros((1, width)), [jnp.zeros((1, width, 0))]
@@ -97,5 +99,5 @@ def error_on(laws: Sequence[Law | None], leaves: Sequence[jax.Array], scale: jax
     most = max(map(len, sources))
     joined = jnp.concatenate([jnp.broadcast_to(x, (most, *x.shape[1:])) for x in sources], 2)
     tables = [(shape_table(standard), own) for standard, own in shapes.items()]
-    found = tuple(Shape(jnp.asarray(table), own) for table, own in tables if table is not None)
-    return Error(variances, joined, found).map(lambda x: x.astype(jnp.float32))
+    found = tuple(Density(jnp.asarray(table), own) for table, own in tables if table is not None)
+    return RowErrors(variances, joined, found).map(lambda x: x.astype(jnp.float32))

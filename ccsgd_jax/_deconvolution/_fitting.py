@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from ccsgd_jax._deconvolution._errors import Error
+from ccsgd_jax._data import by_shapes
+from ccsgd_jax._deconvolution._errors import RowErrors
 from ccsgd_jax._deconvolution._gaussians import Normal
 from ccsgd_jax._deconvolution._mixture import Mixture
 
@@ -41,7 +42,7 @@ class Classes(NamedTuple):
     """
 
     rows: jax.Array
-    error: Error
+    error: RowErrors
     weights: jax.Array
     held_out: jax.Array
     shares: jax.Array
@@ -105,7 +106,7 @@ def _split(mixture: Mixture, random: np.random.Generator) -> Mixture:
     )
 
 
-@jax.jit
+@by_shapes
 @jax.default_matmul_precision("highest")
 def _round(mixture: Mixture, data: Classes) -> tuple[Mixture, jax.Array]:
     """A few steps, and the mean log-density of the held-out rows before the last."""
@@ -124,7 +125,7 @@ def _step(mixture: Mixture, data: Classes) -> tuple[Mixture, jax.Array]:
 
         return lax.map(in_class, (jnp.arange(len(data.rows)), by_component))
 
-    def log_densities(rows: jax.Array, error: Error, normal: Normal) -> jax.Array:
+    def log_densities(rows: jax.Array, error: RowErrors, normal: Normal) -> jax.Array:
         return error.over_rows(normal.explain, rows)[0]
 
     prior = jax.nn.log_softmax(mixture.log_weights)
@@ -159,7 +160,7 @@ class _Moments(NamedTuple):
 
 
 def _moments(
-    full: bool, rows: jax.Array, error: Error, normal: Normal, weights: jax.Array
+    full: bool, rows: jax.Array, error: RowErrors, normal: Normal, weights: jax.Array
 ) -> _Moments:
     mean = weights @ rows
     centred = (rows - mean) * jnp.sqrt(weights)[:, None]
@@ -168,7 +169,7 @@ def _moments(
         own = weights if len(error.sources) > 1 else jnp.ones(1, weights.dtype)
         shared = jnp.einsum("n,nir,njr->ij", own, error.sources, error.sources)
         return _Moments(mean, centred.T @ centred, jnp.diag(variances) + shared)
-    precision = normal.precision(Error(variances, error.sources[0]))
+    precision = normal.precision(RowErrors(variances, error.sources[0]))
     to_factors = jax.vmap(precision.times)(normal.loadings.T)
     unexplained = jnp.eye(len(to_factors), dtype=rows.dtype) - to_factors @ normal.loadings
     factors = to_factors, (to_factors @ centred.T) @ centred, unexplained

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from ccsgd_jax._deconvolution._errors import Error, gaussian_draw
+from ccsgd_jax._deconvolution._errors import RowErrors, gaussian_draw
 
 
 class Precision(NamedTuple):
@@ -37,7 +37,7 @@ class Normal(NamedTuple):
     variances: jax.Array
     loadings: jax.Array
 
-    def precision(self, error: Error) -> Precision:
+    def precision(self, error: RowErrors) -> Precision:
         diagonal = self.variances + error.variances
         factor = jnp.hstack([self.loadings, error.sources])
         width, rank = factor.shape
@@ -50,7 +50,7 @@ class Normal(NamedTuple):
         log_determinant = 2 * jnp.log(jnp.diagonal(root)).sum() + jnp.log(diagonal).sum()
         return Precision(solve_triangular(root, scaled, lower=True), 1 / diagonal, log_determinant)
 
-    def explain(self, error: Error, row: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def explain(self, error: RowErrors, row: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The row's log-density, the mean of its error, and a shift of the row.
 
         Were the error Gaussian, the shifted row would give Z the same mean. Each entry's shape is
@@ -68,7 +68,7 @@ class Normal(NamedTuple):
             score += precision.times(shift)
         return log_density, error.times(score) - shift, shift
 
-    def scatter(self, precision: Precision, error: Error, key: chex.PRNGKey) -> jax.Array:
+    def scatter(self, precision: Precision, error: RowErrors, key: chex.PRNGKey) -> jax.Array:
         """A draw of the error less its mean: what is left unexplained of a simulated row's."""
         true = gaussian_draw(jax.random.fold_in(key, 0), self.variances, self.loadings)
         noise = gaussian_draw(jax.random.fold_in(key, 1), error.variances, error.sources)

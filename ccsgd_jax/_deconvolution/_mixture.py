@@ -8,7 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from ccsgd_jax._deconvolution._errors import Error
+from ccsgd_jax._deconvolution._errors import RowErrors
 from ccsgd_jax._deconvolution._gaussians import Normal, Precision
 
 # A draw under a law that is not Gaussian is resampled from this many Gaussian ones.
@@ -22,7 +22,7 @@ _WORKSPACE = 2**18
 class Mixture(NamedTuple):
     """Every array has first axes for the classes and for their components.
 
-    Its methods take standardised rows, their `Error`, and each row's class, which is −1 if unknown.
+    Its methods take standardised rows, their errors, and each row's class, or −1 if it is unknown.
     """
 
     log_weights: jax.Array
@@ -31,19 +31,21 @@ class Mixture(NamedTuple):
     def first_columns(self, width: int) -> "Mixture":
         return self._replace(normals=jax.tree.map(lambda x: x[:, :, :width], self.normals))
 
-    def mean_errors(self, error: Error, rows: jax.Array, classes: jax.Array) -> jax.Array:
-        def mean(error: Error, row: jax.Array, label: jax.Array) -> jax.Array:
+    def mean_errors(self, error: RowErrors, rows: jax.Array, classes: jax.Array) -> jax.Array:
+        def mean(error: RowErrors, row: jax.Array, label: jax.Array) -> jax.Array:
             chances, means, _ = self._posterior(error, row, label)
             return chances @ means
 
         return error.over_rows(mean, rows, classes, at_once=self._rows_at_once(error))
 
     def draw_errors(
-        self, key: chex.PRNGKey, error: Error, rows: jax.Array, classes: jax.Array
+        self, key: chex.PRNGKey, error: RowErrors, rows: jax.Array, classes: jax.Array
     ) -> jax.Array:
         """One independent draw for each row."""
 
-        def draw(error: Error, row: jax.Array, label: jax.Array, key: chex.PRNGKey) -> jax.Array:
+        def draw(
+            error: RowErrors, row: jax.Array, label: jax.Array, key: chex.PRNGKey
+        ) -> jax.Array:
             chances, means, shifts = self._posterior(error, row, label)
             keys = jax.random.split(key, 2 + (_PROPOSALS if error.shapes else 1))
             chosen = _choose(keys[0], chances, 1)[0]
@@ -64,7 +66,7 @@ class Mixture(NamedTuple):
         )
 
     def spread_errors(
-        self, key: chex.PRNGKey, error: Error, rows: jax.Array, classes: jax.Array, count: int
+        self, key: chex.PRNGKey, error: RowErrors, rows: jax.Array, classes: jax.Array, count: int
     ) -> jax.Array:
         """(rows, count, columns): cheap draws for a mean over the error, not independent ones.
 
@@ -73,7 +75,9 @@ class Mixture(NamedTuple):
         shares, shared = error.is_shared, max(_SHARED_SCATTERS, count)
         scatter_keys = jax.random.split(jax.random.fold_in(key, 0), shared)
 
-        def draw(error: Error, row: jax.Array, label: jax.Array, key: chex.PRNGKey) -> jax.Array:
+        def draw(
+            error: RowErrors, row: jax.Array, label: jax.Array, key: chex.PRNGKey
+        ) -> jax.Array:
             chances, means, _ = self._posterior(error, row, label)
             chosen = _choose(jax.random.fold_in(key, 0), chances, count)
             parts = self._flat, self._precisions(error)
@@ -95,10 +99,12 @@ class Mixture(NamedTuple):
     def _flat(self) -> Normal:
         return jax.tree.map(lambda x: x.reshape(self.log_weights.size, *x.shape[2:]), self.normals)
 
-    def _precisions(self, error: Error) -> Precision:
+    def _precisions(self, error: RowErrors) -> Precision:
         return jax.vmap(Normal.precision, (0, None))(self._flat, error)
 
-    def _posterior(self, error: Error, row: jax.Array, label: jax.Array) -> tuple[jax.Array, ...]:
+    def _posterior(
+        self, error: RowErrors, row: jax.Array, label: jax.Array
+    ) -> tuple[jax.Array, ...]:
         """For each component: its probability, the error's mean under it, and the row's shift."""
         log_densities, means, shifts = jax.vmap(Normal.explain, (0, None, None))(
             self._flat, error, row
@@ -107,7 +113,7 @@ class Mixture(NamedTuple):
         prior = jnp.where(possible[:, None], self.log_weights, -jnp.inf).ravel()
         return jax.nn.softmax(prior + log_densities), means, shifts
 
-    def _rows_at_once(self, error: Error, extra: int = 0) -> int:
+    def _rows_at_once(self, error: RowErrors, extra: int = 0) -> int:
         *components, width, rank = self.normals.loadings.shape
         each = 1 if error.is_shared else rank + error.sources.shape[-1]
         return max(_WORKSPACE // (width * (math.prod(components) * each + extra)), 1)
@@ -126,7 +132,7 @@ def _choose(key: chex.PRNGKey, chances: jax.Array, count: int) -> jax.Array:
     return jnp.searchsorted(totals[:-1], points * totals[-1], "right", method="scan_unrolled")
 
 
-def _log_importance(error: Error, draws: jax.Array, shift: jax.Array) -> jax.Array:
+def _log_importance(error: RowErrors, draws: jax.Array, shift: jax.Array) -> jax.Array:
     """The density of the errors `draws`, over the Gaussian one at which they were proposed."""
     precisions = jnp.where(error.diagonal > 0, 1 / error.diagonal, 0)
     ratios = (

@@ -44,9 +44,8 @@ def sorted_sample(
     batch = data.layout.merge(data.take(chosen.ravel()), data.shared)
     _check(batch)
     encoding = Encoding.of(batch, levels, label, responses)
-    error, rows = jax.device_get(
-        Compiled(_encoded, data.layout)(encoding, data.take(chosen.ravel()), data.shared)
-    )
+    program = Compiled(_encoded, data.layout, (chosen.shape, data.width))
+    error, rows = jax.device_get(program(encoding, data.take(chosen.ravel()), data.shared))
     for row in chosen.ravel()[~np.isfinite(rows).all(1)][:1]:
         raise NotDeconvolvable(f"Row {row} holds NaN or infinity. Leave such rows out.")
     error = error.map(lambda x: x[:1] if (x == x[:1]).all() else x)
@@ -62,7 +61,8 @@ def sorted_sample(
     return encoding, jax.device_put(Classes(by_class(rows), error.map(by_class), *parts))
 
 
-def _encoded(layout: Any, encoding: Encoding, by_row: Arrays, shared: Arrays) -> Any:
+def _encoded(layout: Any, _: Any, encoding: Encoding, by_row: Arrays, shared: Arrays) -> Any:
+    """The sizes are a static argument, so that each counts against the limit on kept programs."""
     return encoding.rows(layout.merge(by_row, shared))[:2]
 
 

@@ -20,7 +20,7 @@ _BLUR = 0.05
 _LEAST_DENSITY = 1e-10
 
 
-class Shape(NamedTuple):
+class Density(NamedTuple):
     """Independent errors of one law.
 
     Attributes:

@@ -11,7 +11,7 @@ from jax import lax
 from ccsgd_jax._correction import Batch
 from ccsgd_jax._data import Dataset, count_rows
 from ccsgd_jax._deconvolution._encoding import Encoding
-from ccsgd_jax._deconvolution._errors import Error, gaussian_draw
+from ccsgd_jax._deconvolution._errors import RowErrors, gaussian_draw
 from ccsgd_jax._deconvolution._fitting import fit_mixture
 from ccsgd_jax._deconvolution._mixture import Mixture
 from ccsgd_jax._deconvolution._sample import sorted_sample
@@ -38,10 +38,10 @@ class TrueInputs(NamedTuple):
         """`Mixture.spread_errors`. The draws are on each array's second axis."""
         return self._shifts(batch, lambda mixture, *rows: mixture.spread_errors(key, *rows, count))
 
-    def noise(self, key: chex.PRNGKey, batch: Batch) -> list[jax.Array]:
+    def gaussian_errors(self, key: chex.PRNGKey, batch: Batch) -> list[jax.Array]:
         """Fresh Gaussian errors, with the covariance of the batch's own."""
 
-        def draw(error: Error, key: chex.PRNGKey) -> jax.Array:
+        def draw(error: RowErrors, key: chex.PRNGKey) -> jax.Array:
             return gaussian_draw(key, error.variances, error.sources)
 
         keys = jax.random.split(key, count_rows(batch.inputs))
@@ -57,7 +57,7 @@ class TrueInputs(NamedTuple):
                 if law
             ]
         except ValueError:
-            return self.noise(key, batch)
+            return self.gaussian_errors(key, batch)
 
     @jax.default_matmul_precision("highest")
     @jax.numpy_rank_promotion("allow")
@@ -66,7 +66,7 @@ class TrueInputs(NamedTuple):
         error, rows, classes = self.encoding.rows(batch)
         mixture = self.mixture.first_columns(rows.shape[1])
 
-        def under(error: Error) -> jax.Array:
+        def under(error: RowErrors) -> jax.Array:
             return errors_of(mixture, error, rows, classes)
 
         if not any(self.encoding.readings):

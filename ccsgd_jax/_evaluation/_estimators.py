@@ -104,7 +104,9 @@ class Extrapolated:
         def one(key: chex.PRNGKey) -> jax.Array:
             if chunk.law:
                 return _parabola(
-                    loss, chunk, chunk.of_all_rows(loss, functools.partial(chunk.law.noise, key))
+                    loss,
+                    chunk,
+                    chunk.of_all_rows(loss, functools.partial(chunk.law.gaussian_errors, key)),
                 )
             partners = chunk.by_group(loss.partners, chunk.keys(key))
             return _parabola(loss, chunk, partners)
@@ -121,7 +123,7 @@ class ExtrapolationBias:
     def __call__(self, loss: BoundLoss, chunk: Chunk) -> jax.Array:
         def one(key: chex.PRNGKey) -> jax.Array:
             assert chunk.law is not None
-            draws = chunk.law.draw_shifts, chunk.law.errors, chunk.law.noise
+            draws = chunk.law.draw_shifts, chunk.law.errors, chunk.law.gaussian_errors
             true, errors, partners = (
                 chunk.of_all_rows(loss, functools.partial(draw, jax.random.fold_in(key, number)))
                 for number, draw in enumerate(draws)

@@ -19,7 +19,7 @@ from ccsgd_jax._numerics._arrays import (
     is_list_of_numbers,
     is_opaque,
 )
-from ccsgd_jax._numerics._guards import guard
+from ccsgd_jax._numerics._guards import can_call_host, guard
 from ccsgd_jax._numerics._keys import as_key, from_words, generator
 from ccsgd_jax._numerics._labels import (
     Axes,

@@ -27,6 +27,12 @@ def _largest_of_batch(size: int, batched: list[bool], value: jax.Array) -> tuple
     return _largest(value), False
 
 
+def can_call_host() -> bool:
+    """JAX cannot do so from a `shard_map` over only some of a mesh's axes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return not mesh.manual_axes or mesh.are_all_axes_manual
+
+
 def guard(reading: jax.Array, report: Callable[[float], None], fatal_from: float = 0) -> jax.Array:
     """A factor for the guarded result: 1, or NaN if `reading` is positive and at `fatal_from`.
 
@@ -43,8 +49,7 @@ def guard(reading: jax.Array, report: Callable[[float], None], fatal_from: float
         if worst > 0:
             report(float(worst))
         return factor
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes and not mesh.are_all_axes_manual:  # JAX cannot call the host from there.
+    if not can_call_host():
         return factor
 
     def on_host(worst: np.ndarray, may_raise: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`train`: its arguments, their checks and its result."""
 
 import dataclasses
+import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ import optax
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from ccsgd_jax._correction import check_options
+from ccsgd_jax._correction import check_options, refuse_dropped_updates
 from ccsgd_jax._data import (
     BoundLoss,
     Carried,
@@ -33,7 +34,6 @@ from ccsgd_jax._numerics import (
     column_names,
     generator,
     in_columns,
-    is_array,
     is_float,
     partition,
     require_count,
@@ -41,7 +41,6 @@ from ccsgd_jax._numerics import (
 )
 from ccsgd_jax._train._feeds import Feed, Finite, Stream
 from ccsgd_jax._train._judge import Judge
-from ccsgd_jax._train._model import Model
 from ccsgd_jax._train._report import Reporter
 from ccsgd_jax._train._result import Check, TrainResult
 from ccsgd_jax._train._runs import Trainer
@@ -49,9 +48,11 @@ from ccsgd_jax._train._search import search
 from ccsgd_jax._train._selection import ENOUGH_ROWS
 from ccsgd_jax._train._steps import Iterate, Stepper
 from ccsgd_jax._train._store import Store
+from ccsgd_jax._train._user_loss import NNX_REMEDY, UserLoss
 from ccsgd_jax.rules import Rule
 
 _BATCH_SIZE, _HELD_OUT_SHARE = 64, 0.1
+_HASHED_AT_ONCE = 2**22
 
 
 def train(
@@ -139,7 +140,7 @@ def train(
         feed = _feed(
             inputs, args, omega, params, validation, epochs, batch_size, replace, key, rows_mesh
         )
-        model = Model.of(loss_fn, params, state, has_aux, len(feed.sample.whole.args))
+        model = UserLoss.of(loss_fn, params, state, has_aux, len(feed.sample.whole.args))
         with in_precision(feed.held_out.float64), on_mesh(rows_mesh):
             loss, scoring, start, constants = _bind(model, params, state, feed, rows_mesh)
             stepper = Stepper.of(loss, optimizer, rule, start.weights)
@@ -157,7 +158,7 @@ def train(
     progress = progress and jax.process_index() == 0
     with in_precision(judge.feed.held_out.float64):
         with on_mesh(rows_mesh):
-            store = Store(checkpoint, checkpoint and _job(judge, stepper, epochs))
+            store = Store(checkpoint, _job(judge, stepper, epochs, replace))
             reporter = Reporter(judge, store.history, mesh, has_aux, callback)
             outcome = search(Trainer(stepper, judge, store, reporter.check, epochs, progress))
         result = reporter.result(outcome)
@@ -213,36 +214,35 @@ def _is_loader(inputs: Any) -> bool:
 
 
 def _bind(
-    model: Model, params: optax.Params, state: Any, feed: Feed, mesh: Mesh | None
+    model: UserLoss, params: optax.Params, state: Any, feed: Feed, mesh: Mesh | None
 ) -> tuple[BoundLoss, BoundLoss, Iterate, Constants]:
     """The loss for steps and the loss for checks, the first model, and the constants."""
     carried = Carried(
-        jax.tree.map(lambda x: on_host(x) if is_array(x) else np.asarray(x), state),
+        jax.tree.map(lambda x: on_host(x) if isinstance(x, jax.Array) else np.array(x), state),
         np.zeros(2, np.uint32),
     )
 
-    def bound(model: Model) -> Any:
+    def bound(model: UserLoss) -> Any:
         return bind_loss(model, params, feed.sample, feed.batch_size, mesh, model.loss_fn, carried)
 
     loss, *arrays = bound(model)
     weights, constants = place(arrays, mesh)
+    blank = feed.sample.blank(feed.batch_size)
+    refuse_dropped_updates(jax.make_jaxpr(loss.outputs)(weights, blank, constants), NNX_REMEDY)
     scoring = (
         bound(dataclasses.replace(model, training=False))[0] if "training" in model.wanted else loss
     )
     return loss, scoring, Iterate(weights, constants.carried.state), constants
 
 
-def _job(judge: Judge, stepper: Stepper, epochs: int) -> Any:
+def _job(judge: Judge, stepper: Stepper, epochs: int, replace: bool) -> Iterator[Any]:
     """What a checkpoint must share with the call that resumes from it."""
     feed, shapes = judge.feed, jax.eval_shape(stepper.start, judge.start)
-    sizes = [epochs, feed.batch_size, feed.steps or 0, *(x.size for x in jax.tree.leaves(shapes))]
-    return (
-        sizes,
-        judge.scorer.key,
-        judge.start,
-        judge.constants.of_data,
-        feed.held_out.take(np.arange(feed.held_out.size)),
-    )
+    yield epochs, int(replace), feed.batch_size, [x.size for x in jax.tree.leaves(shapes)]
+    yield judge.scorer.key, judge.start, judge.constants.of_data
+    for data in (feed.sample, feed.held_out):
+        parts = math.ceil(data.size * data.width / _HASHED_AT_ONCE)
+        yield from map(data.take, np.array_split(np.arange(data.size), parts))
 
 
 def _check_missing(loss: BoundLoss, start: optax.Params, constants: Constants, feed: Feed) -> None:

@@ -263,7 +263,7 @@ def _split(data: Dataset, share: float, random: np.random.Generator) -> tuple[Da
 
 def _own_held_out(data: Dataset, rows: Sequence[Any]) -> Dataset:
     """`rows` is `(inputs, *args)`. The arguments that have no rows may be left out."""
-    if jax.tree.leaves(data.layout.by_row.unflatten(data.by_row).laws):
+    if data.noise_by_row:
         raise ValueError("With noise that differs by row, validation must be a share of the rows.")
     (inputs, args, _), whole = read_arrays(rows[0], rows[1:]), data.whole
     found: list[Any]
@@ -276,8 +276,7 @@ def _own_held_out(data: Dataset, rows: Sequence[Any]) -> Dataset:
         for tree in (inputs, whole.inputs)
     )
     if found == wanted:
-        omega = jax.tree.unflatten(jax.tree.structure(inputs), [law or 0 for law in whole.laws])
-        own = Dataset.read(inputs, args, omega)
+        own = Dataset.read(inputs, args, whole.omega)
         found, wanted = ([x.shape[1:] for x in part.by_row] for part in (own, data))
     if found != wanted or own.size < 2:
         raise ValueError(

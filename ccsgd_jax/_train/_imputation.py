@@ -50,8 +50,7 @@ def _class_totals(
 ) -> jax.Array | None:
     """For each row, the sum of exp(−ℓ) over the classes that it might have."""
     data = loss.layout.merge(batch, constants.of_data)
-    seen = zip(data.laws, jax.tree.leaves(data.observed()), strict=True)
-    zeros = [jnp.zeros_like(leaf) for law, leaf in seen if law]
+    zeros = list(map(jnp.zeros_like, data.noisy_inputs))
     if (losses := row_losses(loss, weights, batch, constants, zeros)) is None:
         return None
     if encoding.label is None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from ccsgd_jax._data import Arrays, BoundLoss, Constants, Response
-from ccsgd_jax._train._model import Extras
+from ccsgd_jax._train._user_loss import Extras
 
 QUASI_DRAWS = 8
 

@@ -18,8 +18,8 @@ from ccsgd_jax._continuation import GrowthControl
 from ccsgd_jax._correction import corrected_loss
 from ccsgd_jax._data import Arrays, BoundLoss, Constants, Response, fingerprint, replicate
 from ccsgd_jax._numerics import as_key
-from ccsgd_jax._train._model import Extras
 from ccsgd_jax._train._quasi_likelihood import quasi_likelihood
+from ccsgd_jax._train._user_loss import Extras
 from ccsgd_jax._transform import CorrectionState
 from ccsgd_jax.rules import Rule
 

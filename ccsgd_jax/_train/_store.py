@@ -6,9 +6,11 @@ and which runs have ended. "<candidate>/<n>" holds the bytes of the nth array of
 
 import copy
 import hashlib
+import itertools
 import json
 import os
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ _FORMAT = 1
 class Store:
     """Keeps the history and, given a `path`, the runs. `job` holds all that must not change."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, job: chex.ArrayTree) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None, job: Iterable[chex.ArrayTree]) -> None:
         self.path = None if path is None else Path(path)
         self.history: list[Record] = []
         self._ended: dict[str, bool] = {}
@@ -35,7 +37,7 @@ class Store:
         if self.path is None:
             return
         digest = hashlib.blake2b(digest_size=16)
-        for leaf in jax.tree.leaves(job):
+        for leaf in itertools.chain.from_iterable(map(jax.tree.leaves, job)):
             digest.update(_as_bytes(leaf).data)
         self._job = digest.hexdigest()
         if self.path.exists():

@@ -9,12 +9,14 @@ import chex
 import jax
 import optax
 
+from ccsgd_jax._correction import refuse_changed_arguments
 from ccsgd_jax._data import Carried
 from ccsgd_jax._numerics import is_key
 
 _STATE_REMEDY = (
     "Pass it as state=, take it in the loss as the argument `state`, and return (loss, new state)."
 )
+NNX_REMEDY = f"Split that state off with nnx.split. {_STATE_REMEDY}"
 
 
 class Extras(NamedTuple):
@@ -25,7 +27,7 @@ class Extras(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class UserLoss:
     """Calls `loss_fn` with those of `state`, `key` and `training` that it names."""
 
     loss_fn: Callable[..., Any]
@@ -67,12 +69,7 @@ class Model:
         result = self.loss_fn(
             params, inputs, *args, **{name: offered[name] for name in self.wanted}
         )
-        if list(map(id, before)) != list(map(id, jax.tree.leaves(params))):
-            raise ValueError(
-                "The loss changes params in place, as an nnx module with Dropout or BatchNorm "
-                "does, and the changes would be lost. Split that state off with nnx.split. "
-                + _STATE_REMEDY
-            )
+        refuse_changed_arguments(jax.tree.leaves(params), before, NNX_REMEDY)
         stateful = "state" in self.wanted
         if isinstance(result, tuple | list) != (stateful or self.has_aux) or not self._fits(result):
             raise ValueError(
