@@ -183,6 +183,7 @@ def test_bad_input_is_refused(classes):
         "Row 2 holds NaN": lambda: ccsgd.deconvolve([1.0, 2, 3], ([1, 2, np.nan],), omega=1),
         "holds text": lambda: ccsgd.deconvolve([1.0, 2], (pd.Series(["a", "b"]),), omega=1),
         "Number its": lambda: ccsgd.deconvolve([1.0, 2], (["a", "b"],), omega=1),
+        r"responses have \[3999": lambda: ccsgd.deconvolve(w, (label[1:],), omega=1),
         "a variance": lambda: ccsgd.deconvolve(w, omega=noise.StudentT(1, 2)),
         "row shapes": lambda: model.mean(jnp.ones((3, 2))),
         "same ones": lambda: model.mean(w, label, label),

@@ -13,6 +13,7 @@ from jax import lax
 import ccsgd_jax as ccsgd
 from benchmarks import problems
 from ccsgd_jax import GrowthControl
+from ccsgd_jax._transform import CorrectionState
 
 HOLDING = GrowthControl(gives_way=False)
 RNG = np.random.default_rng(0)
@@ -163,6 +164,14 @@ def test_one_runaway_among_mapped_runs_warns():
     states = jax.jit(jax.vmap(last))
     assert runaway_warnings(lambda: states(jnp.array([0.01, 0.02]))) == 0
     assert runaway_warnings(lambda: states(jnp.array([0.01, 2.0]))) == 1
+
+
+def test_an_exported_run_warns_when_diagnostics_are_read():
+    def run(slopes):
+        return tuple(descend(squares, slopes, repeated(200, W, Y), 2.0)[1][0])
+
+    state = CorrectionState(*jax.export.export(jax.jit(run))(SLOPES).call(SLOPES))
+    assert runaway_warnings(lambda: ccsgd.diagnostics(state)) == 1
 
 
 def test_single_rows_warn_when_diagnostics_are_read():

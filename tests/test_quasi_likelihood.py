@@ -28,9 +28,10 @@ def found(loss_fn, *args):
         lambda p, x, s, y: (y - p * x) ** 2,
         lambda p, x, s, y: optax.l2_loss(p * x, y).sum() + 5 * p**2,
         lambda p, x, s, y: jnp.average((p * x - y) ** 2, weights=s),
+        lambda p, x, s, y: (s * (p * x - y)) ** 2,
         lambda p, x, s, y: -jax.scipy.stats.norm.logpdf(y, p * x, s),
     ],
-    ids=["rows", "penalised sum", "weighted", "normal density"],
+    ids=["rows", "penalised sum", "weighted", "weighted inside", "normal density"],
 )
 @pytest.mark.parametrize("y", [100 * Z, np.rint(3 * Z).astype(int)], ids=["float", "integer"])
 def test_a_squared_error_gives_its_residuals(loss_fn, y):
@@ -46,11 +47,14 @@ def test_a_squared_error_gives_its_residuals(loss_fn, y):
         lambda p, x, y: optax.sigmoid_binary_cross_entropy(p * x, y),
         lambda p, x, y: (p * x - y) ** 2 + abs(x),
         lambda p, x, y: -jax.scipy.stats.norm.logpdf(y, p * x, jnp.exp(p * x)),
+        lambda p, x, y: -jax.scipy.stats.norm.logpdf(y, x, p),
+        lambda p, x, y: (1 - y * p * x) ** 2,
+        lambda p, x, y: jnp.where(y > p * x, 0.9, 0.1) * (p * x - y) ** 2,
     ],
-    ids=["Huber", "log-cosh", "quartic", "log-loss", "second head", "learned variance"],
+    ids="Huber log-cosh quartic log-loss two-heads variance-head variance margin expectile".split(),
 )
 def test_other_losses_are_not_taken_for_one(loss_fn):
-    assert found(loss_fn, Z) is None
+    assert found(loss_fn, Z + 300) is None
 
 
 def test_a_kink_is_fitted_whatever_the_law_of_the_residuals():

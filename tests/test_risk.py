@@ -103,6 +103,12 @@ def test_the_standard_error_covers():
     assert abs(np.std(scores) - 1) < 3 / 200**0.5
 
 
+def test_masked_rows_are_left_out_of_a_masked_mean():
+    loss_fn, kept = lambda a, x, kept: jnp.mean((a * x) ** 2, where=kept), np.arange(ROWS) < 3000
+    risk = ccsgd.clean_risk(loss_fn, 1.0, Z, (kept,), omega=0.25)
+    assert risk.value == pytest.approx(np.mean(Z[kept] ** 2) - 0.25, abs=1e-5)
+
+
 def test_a_missing_value_is_reported_by_its_row():
     with pytest.raises(ValueError, match="not finite at row 50"):
         ccsgd.clean_risk(squares, 1.0, list(range(51)), ([1] * 50 + [np.nan],), omega=1)

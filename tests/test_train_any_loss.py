@@ -46,6 +46,18 @@ def test_a_kink_is_trained_by_deconvolution(omega, error):
     assert abs(result.risk.value - 0.02) < 2 * result.risk.standard_error
 
 
+def test_masked_responses_cost_only_their_own_rows():
+    def masked(p, x, y):
+        losses = optax.huber_loss(p[0] * jax.nn.relu(x) + p[1], jnp.nan_to_num(y))
+        return jnp.mean(losses, where=jnp.isfinite(y))
+
+    y, checks = np.where(np.arange(ROWS) % 100 == 99, np.nan, 2 * np.maximum(Z, 0) + 0.2 * E), []
+    result = train(masked, jnp.zeros(2), W, y, callback=checks.append)
+    imputed = [check.params for check in checks if check.candidate == "imputation"][-1]
+    for params in (imputed, result.params):
+        assert abs(params[0] - 2) < abs(result.naive_params[0] - 2) / 3
+
+
 def test_a_classifier_regains_its_sharpness():
     labels = (RNG.logistic(size=ROWS) < 3 * Z).astype(int)
     loss_fn = lambda p, x, y: optax.sigmoid_binary_cross_entropy(p * x, y).sum()

@@ -6,6 +6,7 @@ and leaves its own weights and penalties as they are.
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -17,6 +18,8 @@ from ccsgd_jax._data._bound_loss import BoundLoss, Constants
 from ccsgd_jax._data._compiled import Compiled
 from ccsgd_jax._data._dataset import Arrays
 from ccsgd_jax._data._devices import replicate
+
+_ROUNDING = 1e-5
 
 
 @jax.tree_util.register_static
@@ -35,7 +38,7 @@ class Response:
             if any(leaf is arg for arg in args):
                 # Labels cannot be made floating-point numbers, and a loop may have no derivative.
                 with contextlib.suppress(TypeError, ValueError, IndexError, AssertionError):
-                    if Compiled(_is_squared, loss, cls(position))(weights, batch, constants):
+                    if Compiled(cls._is_squared, cls(position), loss)(weights, batch, constants):
                         return cls(position)
         return None
 
@@ -51,27 +54,39 @@ class Response:
         shifts: Arrays,
     ) -> jax.Array:
         """The prediction less the response, as a constant; 0 where the loss ignores an entry."""
-        weights = lax.stop_gradient(weights)
-        slope = jax.grad(lambda by: loss.plain(weights, self.moved(batch, by), constants, shifts))
-        zeros = jnp.zeros_like(batch[self.position] + 0.0)
-        first, second = jax.jvp(slope, [zeros], [zeros + 1])
+        first, second = self._derivatives(
+            loss, lax.stop_gradient(weights), batch, constants, shifts
+        )
         return jnp.where(second > 0, -first / second, 0)
 
+    def _derivatives(
+        self, loss: BoundLoss, weights: optax.Params, batch: Arrays, *rest: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        slope = jax.grad(lambda by: loss.plain(weights, self.moved(batch, by), *rest))
+        zeros = jnp.zeros_like(batch[self.position] + 0.0)
+        return jax.jvp(slope, [zeros], [zeros + 1])
 
-def _is_squared(
-    loss: BoundLoss, response: Response, weights: optax.Params, batch: Arrays, constants: Constants
-) -> jax.Array:
-    """Whether one Newton step from far away leaves a loss that does not depend on the inputs."""
-    noisy = loss.layout.merge(batch, constants.of_data).noisy_inputs
-    elsewhere = [x[:1] - x if len(x) > 1 else x / 2 for x in noisy]
-    unit = jnp.sqrt(jnp.mean(response.residuals(loss, weights, batch, constants, []) ** 2))
+    def _is_squared(
+        self, loss: BoundLoss, weights: optax.Params, batch: Arrays, constants: Constants
+    ) -> jax.Array:
+        """Whether the curvature is constant, and the inputs matter only through the residuals."""
+        noisy = loss.layout.merge(batch, constants.of_data).noisy_inputs
+        response = jnp.nan_to_num(batch[self.position] + 0.0)
 
-    def after_step(start: Any, moves: Any, miss: Any) -> jax.Array:
-        far = response.moved(batch, start * unit)
-        shifts = [jnp.where(moves, shift, 0) for shift in elsewhere]
-        step = response.residuals(loss, weights, far, constants, shifts)
-        return loss.plain(weights, response.moved(far, step + miss * unit), constants, shifts)
+        def curvature(move: jax.Array, change: jax.Array) -> jax.Array:
+            other = jax.tree.map(lambda x: x + change.astype(x.dtype) * x, weights)
+            shifts = [change.astype(x.dtype) * (x[:1] - x) for x in noisy]
+            return self._derivatives(loss, other, self.moved(batch, move), constants, shifts)[1]
 
-    trials = jnp.array([(30, 0, 0), (-10, 1, 0), (30, 0, 1)], unit.dtype)
-    least, other, missed = jax.vmap(after_step)(*trials.T)
-    return replicate(abs(other - least) < 1e-5 * (missed - least), loss.mesh)
+        def steepness(move: jax.Array) -> jax.Array:
+            at = functools.partial(loss.plain, weights, self.moved(at_zero, move), constants)
+            return optax.tree.norm(jax.grad(at)(list(map(jnp.zeros_like, noisy))), ord=1)
+
+        at_zero = self.moved(batch, -response)
+        predictions = self.residuals(loss, weights, at_zero, constants, [])
+        far = jnp.full_like(response, 30 * (abs(response).max() + abs(predictions).max()))
+        moves = jnp.stack([0 * far, predictions - response, far, -far])
+        curvatures = jax.vmap(curvature)(moves, jnp.array([0, 0, 0.25, 0]))
+        is_constant = (abs(curvatures - curvatures[0]) <= _ROUNDING * curvatures[0]).all()
+        fitted, missed = jax.vmap(steepness)(jnp.stack([predictions, 0 * predictions]))
+        return replicate(is_constant & (fitted < _ROUNDING * missed), loss.mesh)

@@ -1,6 +1,7 @@
 """`deconvolve`, and the model that it returns."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -113,6 +114,10 @@ class Deconvolution:
                 raise ValueError(
                     f"The responses must have an entry for each row, of which there are {rows}."
                 )
+            given = [leaves[at] for at in self._law.encoding.responses if args]
+            width = sum(math.prod(shape) for shape in found[1:]) + sum(x[0].size for x in given)
+            if args and width != len(self._law.encoding.centre):
+                raise ValueError("The responses must have as many columns as the fitted ones had.")
             # Only numbers matter, and only they can enter a compiled program.
             batch = batch._replace(args=jax.tree.map(lambda x: x if is_array(x) else 0, batch.args))
             batch = jax.tree.map(in_float64, batch) if form.float64 else batch
@@ -195,6 +200,9 @@ def deconvolve(
         raise NotDeconvolvable(
             "A response holds text. Number its classes, as pandas.factorize does."
         )
+    sizes = [len(x) for x in jax.tree.leaves(batch.args) if is_array(x) and x.ndim]
+    if sizes and data.size not in sizes:
+        raise ValueError(f"The inputs have {data.size} rows, but the responses have {sizes}.")
     by_row, names = data.noise_by_row, column_names((inputs, *args)).items()
     with in_precision(data.float64):
         law = TrueInputs.fit(data, np.arange(data.size), generator(key))

@@ -31,6 +31,7 @@ class Encoding:
         readings: for each input that holds replicates, the pooled law of one reading's error.
         label: the position of that label among the leaves of `args`, if there is one.
         responses: the positions of the numeric responses.
+        has_gaps: whether some rows lack responses.
     """
 
     centre: Any
@@ -39,9 +40,12 @@ class Encoding:
     readings: list[Law | None]
     label: int | None = dataclasses.field(metadata=_STATIC)
     responses: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    has_gaps: bool = dataclasses.field(metadata=_STATIC)
 
     @classmethod
-    def of(cls, sample: Batch, levels: Any, label: int | None, responses: Sequence[int]) -> Self:
+    def of(
+        cls, sample: Batch, levels: Any, label: int | None, responses: Sequence[int], has_gaps: bool
+    ) -> Self:
         """Standardises by the rows of `sample`."""
         leaves, args = jax.tree.leaves(sample.inputs), jax.tree.leaves(sample.args)
         readings = list(map(reading_error, sample.laws, leaves))
@@ -54,7 +58,13 @@ class Encoding:
         scale = np.where(spread > 0, spread, np.where(some.std(0) > 0, some.std(0), 1))
         dtype = jax.dtypes.canonicalize_dtype(float)
         return cls(
-            centre.astype(dtype), scale.astype(dtype), levels, readings, label, tuple(responses)
+            centre.astype(dtype),
+            scale.astype(dtype),
+            levels,
+            readings,
+            label,
+            tuple(responses),
+            has_gaps,
         )
 
     @property

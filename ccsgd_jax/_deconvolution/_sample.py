@@ -16,6 +16,8 @@ from ccsgd_jax._numerics import is_key
 _MOST_ROWS, _MOST_NUMBERS = 2**16, 2**24
 _MOST_CLASSES, _ROWS_FOR_EACH_CLASS = 256, 10
 _HELD_OUT_ONE_IN = 6
+# With fewer rows than this that have all their responses, the law is of the inputs alone.
+_FEWEST_COMPLETE = 30
 # A row counts for less once its error's variance is this many times the median row's.
 _IMPRECISE = 4
 _WIDEST_CORRELATED = 1024
@@ -34,6 +36,11 @@ def sorted_sample(
     candidates = random.permutation(candidates)
     most = min(_MOST_ROWS, max(_MOST_NUMBERS // data.width, 1024))
     label, responses, labels = _responses(data, candidates, most)
+    complete = _complete(data, candidates, [p for p in (label, *responses) if p is not None], most)
+    if complete.sum() >= min(_FEWEST_COMPLETE, len(complete)):
+        candidates, labels = candidates[complete], labels[complete]
+    else:
+        label, responses, labels = None, [], np.zeros(len(candidates), np.int32)
     levels, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     size = _rounded_up(min(counts.max(), max(most // len(counts), 2)))
     places = np.arange(size)
@@ -43,7 +50,7 @@ def sorted_sample(
     ]
     batch = data.layout.merge(data.take(chosen.ravel()), data.shared)
     _check(batch)
-    encoding = Encoding.of(batch, levels, label, responses)
+    encoding = Encoding.of(batch, levels, label, responses, not complete.all())
     program = Compiled(_encoded, data.layout, (chosen.shape, data.width))
     error, rows = jax.device_get(program(encoding, data.take(chosen.ravel()), data.shared))
     for row in chosen.ravel()[~np.isfinite(rows).all(1)][:1]:
@@ -74,7 +81,8 @@ def _responses(data: Dataset, rows: np.ndarray, most: int) -> tuple[int | None, 
             continue
         column = data.with_rows([leaf])
         (some,) = column.take(rows[:most])
-        if some.dtype.kind == "c" or not np.isfinite(some).all() or (some == some[0]).all():
+        some = some[np.isfinite(some.reshape(len(some), -1)).all(1)]
+        if some.dtype.kind == "c" or (some == some[:1]).all():
             continue
         if label is None and _is_label(some):
             parts = np.array_split(rows, math.ceil(len(rows) / most))
@@ -82,6 +90,16 @@ def _responses(data: Dataset, rows: np.ndarray, most: int) -> tuple[int | None, 
         else:
             responses.append(position)
     return label, responses, labels
+
+
+def _complete(data: Dataset, rows: np.ndarray, positions: list[int], most: int) -> np.ndarray:
+    """Whether each row has all these arguments. NaN marks a response that the loss masks."""
+    args, complete = jax.tree.leaves(data.whole.args), np.ones(len(rows), bool)
+    columns = data.with_rows([args[position] for position in positions])
+    for part in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / most)):
+        for values in columns.take(rows[part]):
+            complete[part] &= np.isfinite(values.reshape(len(part), -1)).all(1)
+    return complete
 
 
 def _is_label(values: np.ndarray) -> bool:

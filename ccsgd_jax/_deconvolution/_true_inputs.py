@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -59,10 +60,18 @@ class TrueInputs(NamedTuple):
         except ValueError:
             return self.gaussian_errors(key, batch)
 
+    def _shifts(self, batch: Batch, errors_of: Callable[..., Any]) -> list[jax.Array]:
+        """A row that lacks a numeric response is explained by its inputs alone."""
+        shifts = self._given_all(batch, errors_of)
+        if not (self.encoding.has_gaps and self.encoding.responses and batch.args):
+            return shifts
+        alone = self._given_all(batch._replace(args=()), errors_of)
+        return [jnp.where(jnp.isfinite(x), x, y) for x, y in zip(shifts, alone, strict=True)]
+
     @jax.default_matmul_precision("highest")
     @jax.numpy_rank_promotion("allow")
     @jax.numpy_dtype_promotion("standard")
-    def _shifts(self, batch: Batch, errors_of: Callable[..., Any]) -> list[jax.Array]:
+    def _given_all(self, batch: Batch, errors_of: Callable[..., Any]) -> list[jax.Array]:
         error, rows, classes = self.encoding.rows(batch)
         mixture = self.mixture.first_columns(rows.shape[1])
 

@@ -1,8 +1,9 @@
 """Scores of models on held-out rows."""
 
 import contextlib
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -22,7 +23,13 @@ from ccsgd_jax._data import (
     replicate,
 )
 from ccsgd_jax._deconvolution import TrueInputs
-from ccsgd_jax._evaluation._estimators import Chunk, Estimator, Extrapolated, ExtrapolationBias
+from ccsgd_jax._evaluation._estimators import (
+    Chunk,
+    Estimator,
+    Extrapolated,
+    ExtrapolationBias,
+    Plain,
+)
 from ccsgd_jax._numerics import as_key
 
 _CHUNK_ROWS = 512
@@ -71,6 +78,7 @@ class Scorer:
         key: chex.PRNGKey,
     ) -> None:
         self.loss, self.constants, self.key = loss, constants, key
+        self._weights, self._data = weights, data
         self.size, summed, batch = len(batch[0]), False, place(batch, loss.mesh)
         with contextlib.suppress(TypeError, ValueError):  # The loss may take one size of batch.
             found = find_additivity(loss, weights, [batch], constants) or Additivity(holds=False)
@@ -87,6 +95,22 @@ class Scorer:
         parts = rows.reshape(-1, width, self.size)
         self.chunks = [place(data.take(part), loss.mesh, 0) for part in parts]
 
+    @functools.cached_property
+    def kept(self) -> np.ndarray:
+        """Which groups are scored. A mean over rows that the loss masks is 0 / 0, so not those."""
+        finite = np.isfinite(self._all_terms(Plain(), self._weights, None, self.constants))
+        if finite.any() and not finite.all():
+            groups = np.r_[finite.argmax(), np.flatnonzero(~finite)[:_CHUNK_ROWS]]
+            rows = (groups[:, None] * self.size + np.arange(self.size)) % self._data.size
+            devices = self.loss.mesh.size if self.loss.mesh else 1
+            rows = np.resize(rows, devices * math.ceil(rows.size / devices))
+            mixed = place(self._data.take(rows), self.loss.mesh)
+            with contextlib.suppress(TypeError, ValueError):  # The loss may take one size of batch.
+                program = Compiled(BoundLoss.plain, self.loss)
+                if np.isfinite(program(self._weights, mixed, self.constants)):
+                    return finite
+        return np.ones(self.count, bool)
+
     def terms(
         self,
         estimator: Estimator,
@@ -95,10 +119,13 @@ class Scorer:
         state: chex.ArrayTree = None,
     ) -> np.ndarray:
         """One independent term for each group of rows."""
-        score, constants = (
-            Compiled(_terms, self.loss, estimator),
-            self.constants.carrying(state=state),
-        )
+        terms = self._all_terms(estimator, weights, law, self.constants.carrying(state=state))
+        return terms if np.isfinite(terms).all() else terms[self.kept]
+
+    def _all_terms(
+        self, estimator: Estimator, weights: optax.Params, law: Any, constants: Constants
+    ) -> np.ndarray:
+        score = Compiled(_terms, self.loss, estimator)
         chunks = (Chunk(weights, groups, constants, law, self.key) for groups in self.chunks)
         parts = [score(chunk, number) for number, chunk in enumerate(chunks)]
         return np.concatenate(parts, dtype=float)[: self.count] / self.divisor

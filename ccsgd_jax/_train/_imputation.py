@@ -36,10 +36,9 @@ class Likelihood(enum.Enum):
 def find_likelihood(
     loss: BoundLoss, weights: optax.Params, batch: Arrays, constants: Constants, law: TrueInputs
 ) -> Likelihood:
-    encoding = law.encoding
-    if not encoding.used:
+    if not jax.tree.leaves(loss.layout.by_row.unflatten(batch).args):
         return Likelihood.NONE
-    totals = Compiled(_class_totals, loss)(weights, batch, constants, encoding)
+    totals = Compiled(_class_totals, loss)(weights, batch, constants, law.encoding)
     if totals is None:
         return Likelihood.NONE
     return Likelihood.OF_CLASSES if abs(np.median(totals) - 1) < 0.05 else Likelihood.SCALED

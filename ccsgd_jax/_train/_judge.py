@@ -141,7 +141,10 @@ class Judge:
 
     @functools.cached_property
     def response(self) -> Response | None:
-        return Response.find(self.loss, self._probe, self.batch, self.constants)
+        # The first rows may all be masked.
+        rows = generator(self.key, 4).choice(self.feed.rows, self.feed.batch_size)
+        batch = place(self.feed.sample.take(rows), self.loss.mesh)
+        return Response.find(self.loss, self._probe, batch, self.constants)
 
     def admits(self, method: Method) -> bool:
         match method:

@@ -83,7 +83,7 @@ class Trainer:
     def run(self, candidates: Sequence[Candidate], start: Iterate) -> list[Run]:
         """Trains the candidates side by side, on the same batches."""
         feed, mesh = self.judge.feed, self.stepper.loss.mesh
-        unscored = Scored(0, start, np.full(self.judge.scorer.count, np.nan))
+        unscored = Scored(0, start, np.full(self.judge.scorer.kept.sum(), np.nan))
         fresh = Run(Compiled(Stepper.start, self.stepper)(start), unscored, unscored)
         runs = {c: self.store.restored(c.name, fresh, mesh) for c in candidates}
         if active := {c: run for c, run in runs.items() if run.progress}:
