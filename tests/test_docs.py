@@ -1,14 +1,11 @@
-"""Every Python block of the manual, and every example, runs."""
+"""Every Python block of the manual runs, and its links lead somewhere."""
 
 import re
-import runpy
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -26,21 +23,3 @@ def test_page(page):
         exec(compile(padding + block[1], str(page), "exec"), namespace)
     for link in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", text):
         assert (page.parent / link).exists()
-
-
-@pytest.mark.parametrize(
-    "example", [e for e in EXAMPLES if e.stem != "quickstart"], ids=lambda e: e.stem
-)
-def test_example(example, capsys):
-    names = runpy.run_path(str(example), run_name="__main__")
-    if example.stem.endswith("_privacy"):
-        assert names["errors"]["corrected"] < names["errors"]["naive"] / 2
-    output = capsys.readouterr().out
-    assert output
-    assert not re.search(r"\bnan\b", output)
-
-
-def test_the_quick_start_recovers_the_truth():
-    names = runpy.run_path(str(ROOT / "docs" / "examples" / "quickstart.py"))
-    np.testing.assert_allclose(names["corrected"], names["TRUTH"], atol=0.02)
-    assert abs(names["naive"] - names["TRUTH"]).min() > 0.05

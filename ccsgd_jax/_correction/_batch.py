@@ -36,9 +36,8 @@ class Batch(NamedTuple):
         """The laws in the inputs' structure, in a form that turns no whole numbers into floats."""
         leaves, structure = jax.tree.flatten(self.inputs)
         pairs = zip(self.laws, leaves, strict=True)
-        return structure.unflatten(
-            law or (Gaussian(0) if is_float(x) else None) for law, x in pairs
-        )
+        laws = [law or (Gaussian(0) if is_float(x) else None) for law, x in pairs]
+        return jax.tree.unflatten(structure, laws)
 
     @property
     def noisy_inputs(self) -> list[jax.Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -151,10 +151,9 @@ def _row_hashes(batch: Batch) -> jax.Array:
 
 
 def _is_text(arg: Any, rows: int) -> bool:
-    has_rows = isinstance(arg, Sized) and getattr(arg, "ndim", 1) and len(arg) == rows
-    return (
-        bool(has_rows) and not isinstance(arg, str | Mapping) and isinstance(next(iter(arg)), str)
-    )
+    if not isinstance(arg, Collection) or isinstance(arg, str | Mapping) or is_array(arg):
+        return False
+    return len(arg) == rows and isinstance(next(iter(arg)), str)
 
 
 def _shapes(batch: Batch) -> tuple[Any, ...]:

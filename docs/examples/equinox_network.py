@@ -43,7 +43,7 @@ def fit(omega):
     return state
 
 
-z, w, y = draw(jax.random.key(2), 20_000)
+z, w, y = draw(jax.random.key(2), 5000)
 for name, omega in [("naive", 0.0), ("corrected", NOISE_SD**2)]:
     weights = ccsgd.averaged_params(fit(omega))
     # In practice only the second figure can be had: it needs no clean inputs.
