@@ -149,7 +149,7 @@ class Judge:
     def admits(self, method: Method) -> bool:
         match method:
             case Method.EXACT:
-                return self.exact
+                return isinstance(self.estimator, Unbiased)
             case Method.CONTROLLED:
                 return self.kind is not None and self.kind > Kind.POLYNOMIAL
             case Method.IMPUTATION:
@@ -160,15 +160,11 @@ class Judge:
                 return self.noisy and not self.response and self.likelihood != Likelihood.NONE
         return True
 
-    def trusts(self, candidate: Candidate) -> bool:
-        """Whether it is exact, and is scored without assumptions too."""
-        return candidate.method == Method.EXACT and isinstance(self.estimator, Unbiased)
-
     @functools.cached_property
     def estimator(self) -> Estimator:
         if not self.noisy:
             return Plain()
-        # Beyond polynomials, the unbiased score is too noisy to rank models of scarce rows.
+        # Beyond polynomials, an exact fit of scarce rows runs away, and its score is too noisy.
         is_noisy = self.kind == Kind.EXPONENTIAL and self._scarce
         if self.exact and not (is_noisy and self.admits(Method.QUASI_LIKELIHOOD)):
             return self._unbiased

@@ -184,11 +184,11 @@ class Trainer:
     def _choose(self, candidate: Candidate, contenders: list[Scored]) -> Choice:
         terms = [contender.terms for contender in contenders]
         floor = -math.inf if candidate.method == Method.NAIVE else self.floor
-        return select(terms, terms[0], floor, trusted=self.judge.trusts(candidate))
+        return select(terms, terms[0], floor, trusted=candidate.method == Method.EXACT)
 
     def _end(self, candidate: Candidate, run: Run) -> None:
         assert run.progress is not None
-        is_held = candidate.decay or self.judge.trusts(candidate)
+        is_held = candidate.decay or candidate.method == Method.EXACT
         if not is_held and len(run.best.terms) >= ENOUGH_ROWS:
             run.pick = run.best  # With nothing to hold it back, a later model is an overfitted one.
         run.skipped, run.progress, run.best = int(run.progress.skipped), None, run.pick

@@ -85,8 +85,8 @@ def _anchored(candidate: Candidate, judge: Judge) -> Candidate:
 def _best(entries: list[Entry], reference: np.ndarray, trainer: Trainer) -> Entry:
     """Where scores are alike, an exact fit goes before an approximate one, and that before none."""
     uncorrected = [e for e in entries if e.candidate.method == Method.NAIVE]
-    exact = [e for e in entries if trainer.judge.trusts(e.candidate)]
-    others = [e for e in entries[len(uncorrected) :] if not trainer.judge.trusts(e.candidate)]
+    exact = [e for e in entries if e.candidate.method == Method.EXACT]
+    others = [e for e in entries[len(uncorrected) :] if e.candidate.method != Method.EXACT]
 
     def among(entries: list[Entry]) -> Choice:
         terms = [entry.scored.terms for entry in entries]
