@@ -85,8 +85,10 @@ def report(results: dict) -> None:
         ]
         if shares:
             ours, calibration = np.mean(shares, 0)
+            capped = np.minimum(shares, 1).mean(0)
             label = f"{'Laplace' if laplace else 'Gaussian'} {group}, {len(shares)} cells"
-            print(f"{label}: train {ours:.0%}, calibration {calibration:.0%}")
+            print(f"{label}: train {ours:.0%}, calibration {calibration:.0%};", end=" ")
+            print("with no cell over 100%: {:.1%} and {:.1%}".format(*capped))
     chosen = [run["train"]["chosen"] for runs in results.values() for run in runs.values()]
     print({name: chosen.count(name) for name in set(chosen)})
 
