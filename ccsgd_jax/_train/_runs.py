@@ -189,6 +189,10 @@ class Trainer:
     def _end(self, candidate: Candidate, run: Run) -> None:
         assert run.progress is not None
         is_held = candidate.decay or candidate.method == Method.EXACT
-        if not is_held and len(run.best.terms) >= ENOUGH_ROWS:
-            run.pick = run.best  # With nothing to hold it back, a later model is an overfitted one.
+        # With nothing to hold it back, a later model is an overfitted one.
+        overfits = not is_held and len(run.best.terms) >= ENOUGH_ROWS
+        # A runaway starts in fine detail, which the mean prediction shows only some checks later.
+        ran_away = candidate.anchor == Method.QUASI_LIKELIHOOD and run.setbacks
+        if overfits or ran_away:
+            run.pick = run.best
         run.skipped, run.progress, run.best = int(run.progress.skipped), None, run.pick
