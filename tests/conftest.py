@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import jax
@@ -31,6 +32,24 @@ def optimisations(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def has_nnx():
+    """Flax's newest release cannot import nnx beside JAX 0.12."""
+    try:
+        return bool(importlib.import_module("flax.nnx"))
+    except (ImportError, AttributeError, TypeError):
+        if jax.__version_info__ < (0, 12):
+            raise
+        return False
+
+
+@pytest.fixture
+def nnx(has_nnx):
+    if not has_nnx:
+        pytest.skip("flax.nnx does not import beside this JAX")
+    return importlib.import_module("flax.nnx")
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ On least squares the default rule is exact, so each step must equal the same opt
 the closed-form corrected gradient.
 """
 
-import importlib
 import io
 
 import equinox as eqx
@@ -195,16 +194,6 @@ def test_flax_train_state(expected):
     for step in range(STEPS):
         state = state.apply_gradients(grads=gradient(state.params, W, Y, key=jax.random.key(step)))
     assert_close(state.params, expected)
-
-
-@pytest.fixture
-def nnx():
-    try:
-        return importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError, TypeError):
-        if jax.__version_info__ < (0, 12):
-            raise
-        pytest.skip("flax.nnx does not import beside this JAX")
 
 
 def test_state_that_a_loss_changes_must_be_returned(nnx):

@@ -19,7 +19,9 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "example", [e for e in EXAMPLES if e.stem != "quickstart"], ids=lambda e: e.stem
 )
-def test_example(example, capsys):
+def test_example(example, capsys, request):
+    if "nnx" in example.stem:
+        request.getfixturevalue("nnx")
     names = runpy.run_path(str(example), run_name="__main__")
     if example.stem.endswith("_privacy"):
         assert names["errors"]["corrected"] < names["errors"]["naive"] / 2

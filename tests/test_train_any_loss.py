@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import ccsgd_jax as ccsgd
 from ccsgd_jax import noise
@@ -118,7 +117,7 @@ def test_each_step_has_a_new_key():
     np.testing.assert_allclose(slopes, 1, atol=0.05)
 
 
-def test_state_is_never_lost_in_silence():
+def test_state_is_never_lost_in_silence(nnx):
     with pytest.raises(ValueError, match=r"batch_stats.*state="):
         train(lambda v, x, y: Net().apply(v, x, True), VARIABLES, W, Z)
     module = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
