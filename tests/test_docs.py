@@ -15,6 +15,7 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.whole_program
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_page(page, has_nnx):
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}

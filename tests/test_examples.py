@@ -16,6 +16,7 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.whole_program
 @pytest.mark.parametrize(
     "example", [e for e in EXAMPLES if e.stem != "quickstart"], ids=lambda e: e.stem
 )

@@ -10,6 +10,7 @@ from benchmarks import baselines, paper, paper_figures, problems, streaming
 LEVELS = baselines.SIMEX_LEVELS
 
 
+@pytest.mark.whole_program
 def test_quick_run_of_both_experiments(tmp_path):
     paper.main(["--quick", "--output", str(tmp_path)])
     a, b, rules = (
@@ -25,6 +26,7 @@ def test_quick_run_of_both_experiments(tmp_path):
     assert all((tmp_path / f"paper_{name}.png").stat().st_size > 10_000 for name in "ab")
 
 
+@pytest.mark.whole_program
 def test_quick_streaming_run(tmp_path):
     streaming.main(["--quick", "--only", "poisson", "--output", str(tmp_path)])
     result = json.loads((tmp_path / "streaming_poisson.json").read_text())["plug_in, α = 1"]

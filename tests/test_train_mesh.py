@@ -64,6 +64,7 @@ def test_a_batch_must_divide_among_the_devices():
         solve(jax.make_mesh((4,), ("rows",)), batch_size=30)
 
 
+@pytest.mark.whole_program
 def test_two_processes():
     for output in processes.run_two(__file__):
         np.testing.assert_allclose(output, [solve()] * 2, atol=1e-5)

@@ -23,7 +23,7 @@ from ccsgd_jax._evaluation import (
     Unbiased,
 )
 from ccsgd_jax._numerics import as_key, generator
-from ccsgd_jax._train._candidates import Candidate, Method
+from ccsgd_jax._train._candidates import Method
 from ccsgd_jax._train._feeds import Feed
 from ccsgd_jax._train._imputation import Likelihood, find_likelihood
 from ccsgd_jax._train._selection import ENOUGH_ROWS

@@ -41,6 +41,7 @@ def test_sharded_inputs_inside_the_users_mesh_context():
     assert_allclose(sharded, solve(9000), rtol=1e-9)
 
 
+@pytest.mark.whole_program
 def test_two_processes():
     for output in processes.run_two(__file__):
         assert_allclose(output, [solve(9000)] * 2, rtol=1e-9)
