@@ -41,7 +41,8 @@ nav:
       - Speed: benchmarks/speed.md
       - Drawing V: benchmarks/draws.md
       - The paper's experiments: benchmarks/paper.md
-      - Networks: benchmarks/networks.md
+      - Networks on real data: benchmarks/networks.md
+      - A grid of networks: benchmarks/grid.md
       - The bare chain: benchmarks/chain.md
       - Estimation: benchmarks/estimation.md
   - Architecture: architecture.md
