@@ -107,6 +107,7 @@ except ccsgd.NotAnalyticError as error:
 """
 
 
+@pytest.mark.whole_program
 def test_libraries_are_recognised_outside_site_packages(tmp_path):
     (vendor := tmp_path / "vendor").mkdir()
     for name in ("jax", "flax", "equinox", "optax"):

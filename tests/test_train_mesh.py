@@ -42,6 +42,7 @@ def test_four_devices(kind):
     np.testing.assert_allclose(found[:2], TRUTH, atol=0.08)
 
 
+@pytest.mark.whole_program
 def test_random_draws_and_control_do_not_depend_on_the_mesh():
     def bent(a, x, y):
         return (jnp.tanh(x @ a) - y) ** 2
