@@ -34,14 +34,12 @@ class _Form(NamedTuple):
         args: how many leaves the further arguments have.
         columns: the names of each table's columns, by its path.
         float64: whether 32 bits would spoil the data.
-        by_row: whether the error differs by row.
     """
 
     inputs: tuple[Any, ...]
     args: int
     columns: tuple[tuple[Any, tuple[Any, ...]], ...]
     float64: bool
-    by_row: bool
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +64,7 @@ class Deconvolution:
 
     _law: TrueInputs
     _omega: Any
-    # A hash of each fitted row, by which the rows that an error by row belongs to are known.
+    # If the error differs by row, a hash of each row that it belongs to; otherwise None.
     _marks: Any
     _form: _Form = dataclasses.field(metadata={"static": True})
 
@@ -95,7 +93,7 @@ class Deconvolution:
             (inputs, *args), {path: list(names) for path, names in form.columns}, "The batch"
         )
         with in_precision(form.float64):
-            marked = form.by_row and omega is None
+            marked = self._marks is not None and omega is None
             if marked and len(jax.tree.leaves(read_arrays(inputs, ())[0])[0]) != len(self._marks):
                 _refuse_other_rows(1)
             batch = read_batch(self._omega if omega is None else omega, inputs, rest)
@@ -177,7 +175,7 @@ def deconvolve(
     Args:
         inputs: the noisy inputs, with rows on the first axis of each array.
         args: the responses. The first one that holds a few whole numbers, or one-hot rows, is the
-            class label. What has no entry for each row is ignored.
+            class label. Constants beside them are ignored.
         omega: the error on `inputs`, in any form that `train` takes.
         key: a seed or a JAX key, for the held-out rows and the starting values.
 
@@ -202,10 +200,10 @@ def deconvolve(
     sizes = [len(x) for x in jax.tree.leaves(batch.args) if is_array(x) and x.ndim]
     if sizes and data.size not in sizes:
         raise ValueError(f"The inputs have {data.size} rows, but the responses have {sizes}.")
-    by_row, names = data.noise_by_row, column_names((inputs, *args)).items()
+    names = column_names((inputs, *args)).items()
     with in_precision(data.float64):
         law = TrueInputs.fit(data, np.arange(data.size), generator(key))
         count, columns = len(jax.tree.leaves(batch.args)), tuple((p, tuple(c)) for p, c in names)
-        form = _Form(_shapes(batch), count, columns, data.float64, by_row)
-        marks = np.asarray(_row_hashes(batch)) if by_row else None
+        form = _Form(_shapes(batch), count, columns, data.float64)
+        marks = np.asarray(_row_hashes(batch)) if data.noise_by_row else None
     return Deconvolution(law, batch.omega, marks, form)

@@ -48,11 +48,12 @@ def sorted_sample(
     chosen = candidates[np.argsort(classes, kind="stable")][
         starts[:, None] + places % counts[:, None]
     ]
-    batch = data.layout.merge(data.take(chosen.ravel()), data.shared)
+    by_row = data.take(chosen.ravel())
+    batch = data.layout.merge(by_row, data.shared)
     _check(batch)
     encoding = Encoding.of(batch, levels, label, responses, not complete.all())
     program = Compiled(_encoded, data.layout, (chosen.shape, data.width))
-    error, rows = jax.device_get(program(encoding, data.take(chosen.ravel()), data.shared))
+    error, rows = jax.device_get(program(encoding, by_row, data.shared))
     for row in chosen.ravel()[~np.isfinite(rows).all(1)][:1]:
         raise NotDeconvolvable(f"Row {row} holds NaN or infinity. Leave such rows out.")
     error = error.map(lambda x: x[:1] if (x == x[:1]).all() else x)

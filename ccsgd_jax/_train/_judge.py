@@ -202,6 +202,8 @@ class Judge:
 
     def risk(self, model: Iterate, terms: np.ndarray) -> Risk:
         """The clean risk of a model with these `terms`."""
+        if isinstance(self.estimator, Unbiased):
+            return Risk.of(terms)
         if self.exact:
             return Risk.of(self.scorer.terms(self._unbiased, model.weights, None, model.state))
         if not self.noisy or self.law is None:
